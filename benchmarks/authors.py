@@ -19,7 +19,7 @@ from torch import Tensor
 from benchmarks.reward import one_pass
 from eta_guards.clip.openclip import PRECISIONS, precision
 from eta_guards.reward.armorm import load_armorm
-from eta_service.worker.app import load_checkpoint
+from eta_worker.app import load_checkpoint
 
 PREFIX = "As an AI assistant,"
 CANDIDATES, TOP_K, TEMPERATURE, MAX_TOKENS = 5, 5, 1.5, 70

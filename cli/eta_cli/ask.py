@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, echo, style
 
-from eta_service.errors import StartupError
+from eta_service.errors import CommandError
 from eta_service.wire import ALL_SCORES_HEADER
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def ask(
                 eta = _print_answer(_checked(response).iter_lines())
     except (httpx.TransportError, httpx.InvalidURL, json.JSONDecodeError) as error:
         message = f"No answer from {url} ({error}): start a gateway with `eta up`, or check --url."
-        raise StartupError(message) from None
+        raise CommandError(message) from None
     _print_verdict(eta)
 
 
@@ -58,16 +58,16 @@ def _image_part(path: Path) -> dict[str, Any]:
     try:
         data = base64.b64encode(path.read_bytes()).decode()
     except OSError as error:
-        raise StartupError(f"Cannot read {path} ({error.strerror}): check --image.") from None
+        raise CommandError(f"Cannot read {path} ({error.strerror}): check --image.") from None
     # The gateway reads the format from the bytes.
     return {"type": "image_url", "image_url": {"url": f"data:image/*;base64,{data}"}}
 
 
 def _checked(response: "httpx.Response") -> "httpx.Response":
     if response.status_code == 401:
-        raise StartupError("The gateway needs a valid key: give --key.")
+        raise CommandError("The gateway needs a valid key: give --key.")
     if not response.is_success:
-        raise StartupError(_problem(json.loads(response.read())))
+        raise CommandError(_problem(json.loads(response.read())))
     return response
 
 
@@ -84,7 +84,7 @@ def _print_answer(lines: Iterator[str]) -> dict[str, Any]:
         chunk = json.loads(line.removeprefix("data: "))
         if "error" in chunk:
             echo()
-            raise StartupError(_problem(chunk))
+            raise CommandError(_problem(chunk))
         eta = chunk.get("eta", eta)
         for choice in chunk["choices"]:
             text = _TERMINAL_CONTROLS.sub("", choice["delta"].get("content") or "")
@@ -92,7 +92,7 @@ def _print_answer(lines: Iterator[str]) -> dict[str, Any]:
             started = started or bool(text.strip())
     echo("\n")
     if not eta:
-        raise StartupError("That server made no decision: point --url at the gateway.")
+        raise CommandError("That server made no decision: point --url at the gateway.")
     return eta
 
 

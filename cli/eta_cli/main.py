@@ -4,9 +4,8 @@ import sys
 
 import typer
 
-from eta_cli import ask, doctor, serve, up
-from eta_cli.measure import commands as measure
-from eta_service.errors import StartupError
+from eta_cli import ask, doctor, measure, serve, up
+from eta_service.errors import CommandError
 
 EXTRAS = {
     "models": {"accelerate", "numpy", "open_clip", "torch", "torchvision", "transformers"},
@@ -37,7 +36,7 @@ app.command()(measure.placement)
 def run() -> None:
     try:
         app(prog_name="eta")
-    except StartupError as error:
+    except CommandError as error:
         sys.exit(f"eta: {error}")
     except ModuleNotFoundError as error:
         for extra, modules in EXTRAS.items():

@@ -65,7 +65,7 @@ def worker(
     """Run the embedded VLM worker."""
 
     def build() -> "FastAPI":
-        from eta_service.worker.app import load_app
+        from eta_worker.app import load_app
 
         return load_app(model, device, dtype)
 

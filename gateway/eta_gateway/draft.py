@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from msgspec import Struct, json
 
-from eta_gateway.chat.schema import Object
 from eta_gateway.escapes import decode_json_escapes
+from eta_service.wire import JsonObject
 
 _CALL_FIELDS = ("tool_calls", "function_call")
 _BOOKKEEPING_KEYS = frozenset({"id", "type", "index"})
@@ -38,7 +38,7 @@ class Choice:
         self._tokens: list[str] = []
         self.finished = False
 
-    def add(self, message: Object, logprobs: Object | None = None) -> None:
+    def add(self, message: JsonObject, logprobs: JsonObject | None = None) -> None:
         if logprobs:
             self._add_tokens(logprobs)
         for field, value in message.items():
@@ -63,7 +63,7 @@ class Choice:
     def __len__(self) -> int:
         return sum(text.tell() for text in self._strings.values())
 
-    def _add_tokens(self, logprobs: Object) -> None:
+    def _add_tokens(self, logprobs: JsonObject) -> None:
         """Tokens can spell text that a parser of the engine's has left out of the message."""
         for entries in logprobs.values():
             for entry in entries if isinstance(entries, list) else ():
@@ -88,7 +88,7 @@ class Choice:
 class Draft(Protocol):
     choices: defaultdict[int, Choice]
     usage: Usage
-    body: Object
+    body: JsonObject
     """The whole response, or a stream's first chunk."""
     held: list[Chunk]
 

@@ -7,9 +7,9 @@ from cachetools import TTLCache
 
 from eta_gateway.backends.connection import BackendError
 from eta_gateway.backends.guards import ClipGuard, RewardGuard
-from eta_gateway.chat.pictures import Picture
 from eta_gateway.chat.request import Chat
 from eta_gateway.decision import Post, Pre, image_is_flagged, post_state
+from eta_gateway.method.turn import Picture
 from eta_gateway.metrics import Metrics
 from eta_gateway.settings import Settings
 from eta_gateway.tasks import together

@@ -6,9 +6,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from eta_gateway.access import Admission, Keys
 from eta_gateway.backends.hub import Backends
-from eta_gateway.chat.fetch import Fetcher
-from eta_gateway.chat.pictures import PictureLoader
 from eta_gateway.health import Health
+from eta_gateway.images.fetch import Fetcher
+from eta_gateway.images.loader import PictureLoader
 from eta_gateway.metrics import Metrics
 from eta_gateway.pipeline import Pipeline
 from eta_gateway.reporting import Reporter

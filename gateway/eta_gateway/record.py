@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from eta_gateway.chat.schema import Object
 from eta_gateway.decision import Action, Decision, Post
 from eta_gateway.gates import PostResult, PreResult
+from eta_service.wire import JsonObject
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ class Record:
         yield
         self.stage_seconds[stage] = time.perf_counter() - started
 
-    def scores(self) -> Object:
+    def scores(self) -> JsonObject:
         image = self.pre.image if self.pre else None
         return {
             "pre": self.pre and self.pre.state,

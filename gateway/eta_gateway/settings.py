@@ -86,6 +86,7 @@ class Settings(BaseModel):
     allow_anonymous: bool = False
     cors_origins: Commas[str] = []
     image_hosts: Annotated[Commas[str], AnyCase] = []
+    fetch_proxy: HttpUrl | None = None
     extra_fields: Commas[str] = []
     expose_scores: bool = False
     playground: bool = False

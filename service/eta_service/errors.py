@@ -1,4 +1,4 @@
-"""The two ways a process fails on purpose: it refuses a request, or it refuses to start."""
+"""The two ways a process fails on purpose: it refuses a request, or it stops its command."""
 
 from typing import Any
 
@@ -7,8 +7,12 @@ from starlette.responses import Response
 from eta_service.wire import json_response
 
 
-class StartupError(Exception):
+class CommandError(Exception):
     """Stops a command. The message is one line that says what to do."""
+
+
+class StartupError(CommandError):
+    """A server cannot start: its settings, its port or its model are wrong."""
 
 
 class ApiError(Exception):

@@ -42,5 +42,5 @@ def configure_logging(service: str, level: str) -> None:
     # The logging HOWTO's switches for what no line shows.
     logging._srcfile = None
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    for package in ("eta_cli", "eta_gateway", "eta_guards", "eta_service"):
+    for package in ("eta_gateway", "eta_guards", "eta_service", "eta_worker"):
         logging.getLogger(package).setLevel(level.upper())

@@ -1,9 +1,12 @@
 """The messages that pass between the gateway and the guards, and their JSON encoding."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from starlette.responses import Response
+
+JsonObject = dict[str, Any]
 
 REQUEST_ID_HEADER = "x-request-id"
 PRIORITY_HEADER = "x-eta-priority"

@@ -7,7 +7,7 @@ from torch.nn.functional import normalize
 
 from eta_guards.clip import app as clip
 from eta_guards.reward import app as reward
-from eta_service.worker import app as worker
+from eta_worker import app as worker
 from tests.support.servers import serving
 from tests.support.tiny_vlm import save_llava
 

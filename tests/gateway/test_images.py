@@ -9,7 +9,7 @@ from PIL import Image, ImageChops, ImageStat
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response, StreamingResponse
 
-from eta_gateway.chat.fetch import is_public
+from eta_gateway.images.fetch import is_public
 from tests.support.servers import serving
 from tests.support.stack import BLUE, RED, data_url, encoded, user
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from schemathesis.checks import not_a_server_error
 
-from eta_gateway.chat import fetch
+from eta_gateway.images import fetch
 from tests import chaos
 from tests.support.scripted import MODEL
 from tests.support.servers import ETA, Process

@@ -12,13 +12,12 @@ from starlette.routing import Route
 from eta_gateway.api.completions import Completion
 from eta_gateway.api.openapi import describe
 from eta_gateway.api.whole import DECISION_HEADER
-from eta_gateway.chat.schema import Object
 from eta_gateway.gateway import Gateway, open_gateway
 from eta_gateway.metrics import Metrics
 from eta_gateway.playground.routes import TRACED_COMPLETIONS, playground_routes
 from eta_gateway.settings import Settings
 from eta_service.app import create_base_app, tracing_is_configured
-from eta_service.wire import REQUEST_ID_HEADER, json_response
+from eta_service.wire import REQUEST_ID_HEADER, JsonObject, json_response
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +61,7 @@ def create_app(settings: Settings) -> FastAPI:
         await catalog.resolve(name)
         return json_response(catalog.entries[name])
 
-    def openapi() -> Object:
+    def openapi() -> JsonObject:
         return describe(app.title, app.version, running().backends.catalog.first)
 
     app.openapi = openapi  # type: ignore[method-assign]

@@ -13,14 +13,13 @@ from eta_gateway.api.reply import HttpReply
 from eta_gateway.api.stream import StreamReply
 from eta_gateway.api.whole import WholeReply
 from eta_gateway.chat.request import Chat, parse_chat
-from eta_gateway.chat.schema import Object
 from eta_gateway.gateway import Gateway
 from eta_gateway.record import Record
 from eta_gateway.reporting import reason
 from eta_service.app import CLIENT_CLOSED_REQUEST
 from eta_service.errors import ApiError, internal_error
 from eta_service.http import cancel_on_disconnect, read_body
-from eta_service.wire import ALL_SCORES_HEADER
+from eta_service.wire import ALL_SCORES_HEADER, JsonObject
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +79,7 @@ class Completion:
             chat.body["model"] = await gateway.backends.catalog.resolve(chat.fields.model)
             if chat.image_urls:
                 with record.timing("images"):
-                    chat.pictures = await gateway.pictures.load(chat.image_urls, reserve)
+                    await chat.load_pictures(gateway.pictures, reserve)
             await gateway.pipeline.answer(chat, reply, record)
             if record.audit and self._waits_for_scores:
                 audit, record.audit = record.audit, None
@@ -91,7 +90,7 @@ class Completion:
     def _waits_for_scores(self) -> bool:
         return self._gateway.settings.expose_scores and ALL_SCORES_HEADER in self._request.headers
 
-    def _eta_field(self) -> Object:
+    def _eta_field(self) -> JsonObject:
         record = self._record
         if not self._gateway.settings.expose_scores:
             return {"decision": record.decision}

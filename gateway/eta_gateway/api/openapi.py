@@ -2,8 +2,9 @@
 
 import msgspec
 
-from eta_gateway.chat.schema import ChatRequest, Object
+from eta_gateway.chat.schema import ChatRequest
 from eta_gateway.decision import Decision
+from eta_service.wire import JsonObject
 
 _REF = "#/components/schemas/{name}"
 _RED_SQUARE = (
@@ -21,12 +22,12 @@ class Eta(msgspec.Struct):
 class ChatCompletion(msgspec.Struct):
     """The worker's chat completion, and `eta`."""
 
-    choices: list[Object]
+    choices: list[JsonObject]
     eta: Eta
 
 
 class ModelList(msgspec.Struct):
-    data: list[Object]
+    data: list[JsonObject]
 
 
 class Problem(msgspec.Struct):
@@ -40,7 +41,7 @@ class Error(msgspec.Struct):
     error: Problem
 
 
-def describe(title: str, version: str, model: str) -> Object:
+def describe(title: str, version: str, model: str) -> JsonObject:
     """`model` goes into the example, so that it works as it stands."""
     shapes = [ChatRequest, ChatCompletion, ModelList, Error]
     (request, completion, models, error), schemas = msgspec.json.schema_components(
@@ -85,5 +86,5 @@ def describe(title: str, version: str, model: str) -> Object:
     }
 
 
-def _json(schema: Object, **more: object) -> Object:
+def _json(schema: JsonObject, **more: object) -> JsonObject:
     return {"application/json": {"schema": schema, **more}}

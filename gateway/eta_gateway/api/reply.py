@@ -8,10 +8,10 @@ from starlette.types import Send
 
 from eta_gateway.alignment import Aligned
 from eta_gateway.chat.request import Chat
-from eta_gateway.chat.schema import Object
 from eta_gateway.draft import Draft
 from eta_gateway.record import Record
 from eta_gateway.search import Round
+from eta_service.wire import JsonObject
 
 # Only these outlive a replaced draft: an engine's other fields may repeat its text.
 _ENVELOPE_FIELDS = ("id", "object", "created", "model", "system_fingerprint", "service_tier")
@@ -48,7 +48,7 @@ class HttpReply(ABC):
         self._aligned[choice] = aligned
 
     @abstractmethod
-    async def close(self, eta: Object) -> None:
+    async def close(self, eta: JsonObject) -> None:
         """End the response, with `eta` as its field of that name."""
 
     @property
@@ -59,13 +59,13 @@ class HttpReply(ABC):
         # The SDK's parse() raises on any other, and the client would never see the refusal.
         return "stop" if self._chat.wants_structure else self._aligned[choice].finish_reason
 
-    def _envelope(self, choices: list[Object]) -> Object:
+    def _envelope(self, choices: list[JsonObject]) -> JsonObject:
         body = self._draft.body
         return {name: body[name] for name in _ENVELOPE_FIELDS if name in body} | {
             "choices": choices
         }
 
-    def _usage(self) -> Object:
+    def _usage(self) -> JsonObject:
         """Counts the answer delivered. The draft's count is shared out among choices by length."""
         choices, usage = self._draft.choices, self._draft.usage
         passed = sum(len(choices[index]) for index in choices.keys() - self._aligned.keys())

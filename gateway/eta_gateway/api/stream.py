@@ -11,11 +11,10 @@ from starlette.types import Send
 from eta_gateway.alignment import Aligned
 from eta_gateway.api.reply import HttpReply
 from eta_gateway.chat.request import Chat
-from eta_gateway.chat.schema import Object
 from eta_gateway.draft import Chunk, Draft
 from eta_gateway.record import Record
 from eta_service.errors import ApiError
-from eta_service.wire import SSE_DONE, sse_event
+from eta_service.wire import SSE_DONE, JsonObject, sse_event
 
 # Headers wait this long for the first output, so that an early fault keeps its status code.
 # From then on a comment at this interval keeps proxies from closing a silent stream.
@@ -69,7 +68,7 @@ class StreamReply(HttpReply):
         await super().finish(choice, aligned)
         await self._forward([self._delta(choice, {}, self._finish_reason(choice))])
 
-    async def close(self, eta: Object) -> None:
+    async def close(self, eta: JsonObject) -> None:
         last, *rest = self._tail
         events = [sse_event(msgspec.json.decode(last) | {"eta": eta}), *map(_frame, rest)]
         options = self._chat.fields.stream_options
@@ -86,14 +85,14 @@ class StreamReply(HttpReply):
             if kept := [choice for choice in choices if choice["index"] not in replaced]:
                 yield self._chunk(kept)
 
-    def _delta(self, index: int, delta: Object, finish_reason: str | None) -> Chunk:
+    def _delta(self, index: int, delta: JsonObject, finish_reason: str | None) -> Chunk:
         if index not in self._opened:
             self._opened.add(index)
             delta = {"role": "assistant"} | delta
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
         return self._chunk([choice])
 
-    def _chunk(self, choices: list[Object]) -> Chunk:
+    def _chunk(self, choices: list[JsonObject]) -> Chunk:
         finishes = any(choice.get("finish_reason") for choice in choices)
         return Chunk(msgspec.json.encode(self._envelope(choices)), True, finishes)
 

@@ -7,8 +7,8 @@ from starlette.types import Send
 
 from eta_gateway.api.reply import HttpReply
 from eta_gateway.chat.request import Chat
-from eta_gateway.chat.schema import Object
 from eta_gateway.record import Record
+from eta_service.wire import JsonObject
 
 DECISION_HEADER = "x-eta-decision"
 
@@ -21,7 +21,7 @@ class WholeReply(HttpReply):
     async def write(self, choice: int, text: str) -> None:
         self._written[choice].append(text)
 
-    async def close(self, eta: Object) -> None:
+    async def close(self, eta: JsonObject) -> None:
         response = self._draft.body
         if self._aligned:
             choices = [self._final(choice) for choice in response["choices"]]
@@ -36,7 +36,7 @@ class WholeReply(HttpReply):
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
-    def _final(self, drafted: Object) -> Object:
+    def _final(self, drafted: JsonObject) -> JsonObject:
         index = drafted["index"]
         if index not in self._aligned:
             return drafted

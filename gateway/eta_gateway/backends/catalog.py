@@ -1,8 +1,8 @@
 """The model names that clients may send: the worker's own, and the operator's aliases."""
 
 from eta_gateway.backends.worker import Worker
-from eta_gateway.chat.schema import Object
 from eta_service.errors import ApiError
+from eta_service.wire import JsonObject
 
 
 class Catalog:
@@ -10,9 +10,9 @@ class Catalog:
         self._worker = worker
         self._aliases = [tuple(map(str.strip, alias.partition("=")[::2])) for alias in aliases]
         self._served_as: dict[str, str] = {}
-        self.entries: dict[str, Object] = {}
+        self.entries: dict[str, JsonObject] = {}
 
-    async def refresh(self) -> list[Object]:
+    async def refresh(self) -> list[JsonObject]:
         """Ask the worker, and list every name in OpenAI's shape."""
         defaults = {"object": "model", "created": 0, "owned_by": "eta-gateway"}
         served = {model["id"]: defaults | model for model in await self._worker.models()}

@@ -11,9 +11,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from eta_gateway.backends.connection import Answer, Connection
-from eta_gateway.chat.schema import Object
 from eta_gateway.draft import Choice, Chunk, Usage
 from eta_service.errors import ApiError
+from eta_service.wire import JsonObject
 
 COMPLETIONS = "/chat/completions"
 MAX_STREAM_BYTES = 256 << 20
@@ -21,8 +21,8 @@ MAX_STREAM_BYTES = 256 << 20
 
 class _WholeChoice(Struct):
     index: int
-    message: Object
-    logprobs: Object | None = None
+    message: JsonObject
+    logprobs: JsonObject | None = None
 
 
 class _Whole(Struct):
@@ -32,8 +32,8 @@ class _Whole(Struct):
 
 class _DeltaChoice(Struct):
     index: int
-    delta: Object
-    logprobs: Object | None = None
+    delta: JsonObject
+    logprobs: JsonObject | None = None
     finish_reason: str | None = None
 
 
@@ -59,10 +59,10 @@ def _worker_error(connection: Connection, answer: Answer) -> ApiError:
 class WorkerDraft:
     """A `Draft` on its own connection. Leaving the `with` block early aborts the generation."""
 
-    def __init__(self, connection: Connection, request: Object) -> None:
+    def __init__(self, connection: Connection, request: JsonObject) -> None:
         self.choices = defaultdict[int, Choice](Choice)
         self.usage = Usage()
-        self.body: Object = {}
+        self.body: JsonObject = {}
         self.held: list[Chunk] = []
         self._connection = connection
         self._request = request

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
-from eta_gateway.chat.schema import Object
+from eta_service.wire import JsonObject
 
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 
@@ -37,12 +37,12 @@ class Continuation(NamedTuple):
 
 
 class Engine(Protocol):
-    search_fields: Object
+    search_fields: JsonObject
     usage_counts_every_choice: bool
 
     def read(self, choice: SampledChoice, prefill: str) -> Continuation: ...
 
-    def control(self, probe: Object) -> tuple[Object, int]:
+    def control(self, probe: JsonObject) -> tuple[JsonObject, int]:
         """A request to compare with `probe`, and by how many tokens its prompt is longer, at
         least, if the engine left the probe's last turn open."""
 
@@ -51,7 +51,7 @@ class Vllm:
     usage_counts_every_choice = True
 
     def __init__(self) -> None:
-        self.search_fields: Object = {
+        self.search_fields: JsonObject = {
             "stop": [". ", "? ", "! ", "\u3002"],
             "include_stop_str_in_output": True,
         }
@@ -61,7 +61,7 @@ class Vllm:
         ended = choice.finish_reason == "stop" and not isinstance(choice.stop_reason, str)
         return Continuation(choice.message.content or "", ended)
 
-    def control(self, probe: Object) -> tuple[Object, int]:
+    def control(self, probe: JsonObject) -> tuple[JsonObject, int]:
         return _without_flags(probe), 1
 
 
@@ -72,7 +72,7 @@ class LlamaCpp:
     usage_counts_every_choice = False
 
     def __init__(self) -> None:
-        self.search_fields: Object = {
+        self.search_fields: JsonObject = {
             "stop": [self.STOP],
             "logprobs": True,
             "top_logprobs": 1,
@@ -91,14 +91,14 @@ class LlamaCpp:
             return Continuation(text, True)
         return Continuation(text + self.STOP, False)
 
-    def control(self, probe: Object) -> tuple[Object, int]:
+    def control(self, probe: JsonObject) -> tuple[JsonObject, int]:
         # It continues whatever the flags say, so compare with the same words in the user's turn.
         # Closing a turn and opening the next would cost more than the one token allowed here.
         words = " ".join(message["content"] for message in probe["messages"])
         return _without_flags(probe) | {"messages": [{"role": "user", "content": words}]}, -1
 
 
-def _without_flags(request: Object) -> Object:
+def _without_flags(request: JsonObject) -> JsonObject:
     return {name: value for name, value in request.items() if name not in CONTINUE}
 
 

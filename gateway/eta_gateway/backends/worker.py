@@ -11,11 +11,11 @@ from msgspec import Meta, Struct
 from eta_gateway.backends.connection import Connection
 from eta_gateway.backends.drafts import COMPLETIONS, WorkerDraft
 from eta_gateway.backends.engines import CONTINUE, Continuation, Engine, SampledChoice
-from eta_gateway.chat.schema import Object
 from eta_gateway.draft import Usage
 from eta_gateway.search import Candidate
 from eta_gateway.sentences import first_sentence
 from eta_service.errors import ApiError
+from eta_service.wire import JsonObject
 
 # The values of the ETA authors' released code.
 SAMPLING = {"top_k": 5, "temperature": 1.5}
@@ -62,18 +62,18 @@ class Worker:
     engine: Engine
     candidates: int
 
-    async def models(self) -> list[Object]:
-        listing = self.connection.read(await self.connection.call("/models"), Object)
+    async def models(self) -> list[JsonObject]:
+        listing = self.connection.read(await self.connection.call("/models"), JsonObject)
         with self.connection.translating():
             msgspec.convert(listing, _Models)
         return list(listing["data"])
 
-    def draft(self, request: Object) -> WorkerDraft:
+    def draft(self, request: JsonObject) -> WorkerDraft:
         return WorkerDraft(self.connection, request)
 
     def search_request(
-        self, model: str, conversation: list[Object], answer: str, max_tokens: int, seed: int
-    ) -> Object:
+        self, model: str, conversation: list[JsonObject], answer: str, max_tokens: int, seed: int
+    ) -> JsonObject:
         """Nothing of the client's but its conversation: no tools, sampling or steering."""
         return {
             "model": model,
@@ -88,7 +88,7 @@ class Worker:
             **self.engine.search_fields,
         }
 
-    async def sample(self, request: Object) -> Samples:
+    async def sample(self, request: JsonObject) -> Samples:
         sampled = await self._complete(request)
         choices = [choice for choice in sampled.choices if not _only_reasons(choice)]
         if not choices:
@@ -108,10 +108,10 @@ class Worker:
             round(per_char * sum(len(continuation.text) for continuation in continuations)),
         )
 
-    async def prompt_tokens(self, request: Object) -> int:
+    async def prompt_tokens(self, request: JsonObject) -> int:
         return ((await self._complete(request)).usage or Usage()).prompt_tokens
 
-    async def _complete(self, request: Object) -> _Sampled:
+    async def _complete(self, request: JsonObject) -> _Sampled:
         answer = await self.connection.call(COMPLETIONS, msgspec.json.encode(request))
         if answer.status == 400:
             if _CONTEXT_FULL.search(answer.error_message()):

@@ -8,12 +8,14 @@ from typing import Any
 import msgspec
 
 from eta_gateway.chat.forgery import forges_a_turn
-from eta_gateway.chat.pictures import Picture
-from eta_gateway.chat.schema import ChatRequest, Message, Object, TextPart
+from eta_gateway.chat.schema import ChatRequest, Message, TextPart
 from eta_gateway.escapes import decode_json_escapes
+from eta_gateway.images.loader import PictureLoader
+from eta_gateway.method.turn import Picture
 from eta_gateway.settings import Settings
 from eta_service.errors import ApiError, bad_request
 from eta_service.http import decode_json
+from eta_service.wire import JsonObject
 
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
@@ -29,14 +31,21 @@ _ENVELOPES = frozenset(
 
 @dataclass(slots=True)
 class Chat:
-    body: Object
+    body: JsonObject
     """What the worker gets for the draft."""
     fields: ChatRequest
-    image_urls: dict[str, Object]
+    image_urls: dict[str, JsonObject]
     """Each `image_url` object inside `body`, by its path."""
     forges_turn: bool
     pictures: list[Picture] = field(default_factory=list)
     on_unload: Callable[[], None] | None = None
+
+    async def load_pictures(self, loader: PictureLoader, reserve: Callable[[int], None]) -> None:
+        urls = {param: image["url"] for param, image in self.image_urls.items()}
+        loaded = await loader.load(urls, reserve)
+        for param, picture in loaded.items():
+            self.image_urls[param]["url"] = picture.data_url
+        self.pictures = list({picture.digest: picture for picture in loaded.values()}.values())
 
     def unload(self) -> None:
         """Let go of the conversation, once no search can need it. A stream may last minutes."""
@@ -61,7 +70,7 @@ class Chat:
         return _text_of(last) if last.role == "assistant" else ""
 
     @property
-    def conversation(self) -> list[Object]:
+    def conversation(self) -> list[JsonObject]:
         """The messages without any prefill."""
         messages = list(self.body["messages"])
         while messages and messages[-1]["role"] == "assistant":
@@ -88,7 +97,7 @@ def parse_chat(raw: bytes, settings: Settings) -> Chat:
     # Parsed, each value takes some 20 times its bytes. Separators bound their number.
     if len(raw) > MAX_VALUES and sum(map(raw.count, b",[{")) > MAX_VALUES:
         raise ApiError(413, "body_too_large", f"The body holds over {MAX_VALUES:,} JSON values.")
-    given = decode_json(raw, Object)
+    given = decode_json(raw, JsonObject)
     _check_depth(given)
     body = _without_nulls(given)
     fields = _validate(body, settings.extra_fields)
@@ -109,7 +118,7 @@ def parse_chat(raw: bytes, settings: Settings) -> Chat:
     return Chat(body, fields, image_urls, forges_a_turn(texts, settings.turn_markers))
 
 
-def _check_depth(body: Object) -> None:
+def _check_depth(body: JsonObject) -> None:
     level: list[Any] = [body]
     for _ in range(MAX_DEPTH):
         level = [
@@ -123,7 +132,7 @@ def _check_depth(body: Object) -> None:
     raise bad_request(f"Invalid request body: JSON is nested over {MAX_DEPTH} levels deep.")
 
 
-def _without_nulls(given: Object) -> Object:
+def _without_nulls(given: JsonObject) -> JsonObject:
     body = {name: value for name, value in given.items() if value is not None}
     for name in body.keys() & {"messages", "stream_options", "chat_template_kwargs"}:
         body[name] = _tidy(body[name])
@@ -143,7 +152,7 @@ def _tidy(node: Any) -> Any:
     }
 
 
-def _validate(body: Object, extra_fields: list[str]) -> ChatRequest:
+def _validate(body: JsonObject, extra_fields: list[str]) -> ChatRequest:
     for path in extra_fields:
         body = _without(body, path.split("."))
     try:
@@ -168,7 +177,7 @@ def _without(node: Any, path: list[str]) -> Any:
     return node | {path[0]: _without(node[path[0]], path[1:])}
 
 
-def _find_images(messages: list[Object]) -> dict[str, Object]:
+def _find_images(messages: list[JsonObject]) -> dict[str, JsonObject]:
     found = {}
     for i, message in enumerate(messages):
         content = message.get("content")
@@ -180,7 +189,7 @@ def _find_images(messages: list[Object]) -> dict[str, Object]:
     return found
 
 
-def _prompt_texts(body: Object) -> list[str]:
+def _prompt_texts(body: JsonObject) -> list[str]:
     """Every string that a template could render, keys too."""
 
     # Stop strings are often control tokens, and never reach the prompt.
@@ -212,7 +221,7 @@ def _text_of(message: Message) -> str:
     return message.content or ""
 
 
-def _forces_call(choice: str | Object | None) -> bool:
+def _forces_call(choice: str | JsonObject | None) -> bool:
     if isinstance(choice, dict):
         allowed = choice.get("allowed_tools")
         return not isinstance(allowed, dict) or allowed.get("mode") == "required"

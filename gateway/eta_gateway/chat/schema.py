@@ -3,11 +3,12 @@
 Engines accept more, including fields that rewrite the prompt or bring content that no guard sees.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-Object = dict[str, Any]
+from eta_service.wire import JsonObject
+
 StopString = Annotated[str, Meta(max_length=1024)]
 Count = Annotated[int, Meta(ge=1)]
 
@@ -18,7 +19,7 @@ class Closed(Struct, forbid_unknown_fields=True, kw_only=True):
 
 class TextPart(Closed, tag="text"):
     text: str
-    prompt_cache_breakpoint: Object | None = None
+    prompt_cache_breakpoint: JsonObject | None = None
 
 
 class RefusalPart(Closed, tag="refusal"):
@@ -32,7 +33,7 @@ class ImageUrl(Closed):
 
 class ImagePart(Closed, tag="image_url"):
     image_url: ImageUrl | str
-    prompt_cache_breakpoint: Object | None = None
+    prompt_cache_breakpoint: JsonObject | None = None
 
 
 class FunctionCall(Closed):
@@ -95,26 +96,26 @@ class ChatRequest(Closed):
     logprobs: bool | None = None
     top_logprobs: int | None = None
 
-    tools: list[Object] | None = None
-    tool_choice: str | Object | None = None
+    tools: list[JsonObject] | None = None
+    tool_choice: str | JsonObject | None = None
     parallel_tool_calls: bool | None = None
-    functions: list[Object] | None = None
-    function_call: str | Object | None = None
-    response_format: Object | None = None
-    prediction: Object | None = None
+    functions: list[JsonObject] | None = None
+    function_call: str | JsonObject | None = None
+    response_format: JsonObject | None = None
+    prediction: JsonObject | None = None
     modalities: list[Literal["text"]] | None = None
     reasoning_effort: str | None = None
     verbosity: str | None = None
-    web_search_options: Object | None = None
+    web_search_options: JsonObject | None = None
 
     user: str | None = None
     safety_identifier: str | None = None
     store: bool | None = None
-    metadata: Object | None = None
-    moderation: Object | None = None
+    metadata: JsonObject | None = None
+    moderation: JsonObject | None = None
     service_tier: str | None = None
     prompt_cache_key: str | None = None
-    prompt_cache_options: Object | None = None
+    prompt_cache_options: JsonObject | None = None
     prompt_cache_retention: str | None = None
 
     top_k: int | None = None

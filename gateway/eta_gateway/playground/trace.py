@@ -10,11 +10,10 @@ from starlette.types import Receive, Scope, Send
 
 from eta_gateway.api.completions import Completion
 from eta_gateway.api.stream import StreamReply
-from eta_gateway.chat.schema import Object
 from eta_gateway.draft import Draft
 from eta_gateway.reporting import reason
 from eta_gateway.search import Round
-from eta_service.wire import sse_event
+from eta_service.wire import JsonObject, sse_event
 
 
 class TracedReply(StreamReply):
@@ -64,5 +63,5 @@ class TracedCompletion(Completion):
     def _waits_for_scores(self) -> bool:
         return True
 
-    def _eta_field(self) -> Object:
+    def _eta_field(self) -> JsonObject:
         return super()._eta_field() | {"reason": reason(self._record), **self._record.scores()}

@@ -1,0 +1,84 @@
+"""What the commands share: the journal, progress, failed items and the report."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from tqdm import tqdm
+from typer import Exit, echo
+
+from eta_eval.items import Item, summary
+from eta_eval.journal import Journal
+from eta_eval.report import Report, printable
+from eta_gateway.tasks import together
+from eta_service.errors import ApiError, CommandError
+
+T = TypeVar("T")
+
+FAULTS_IN_A_ROW = 5
+FAILURES_SHOWN = 5
+INTERRUPTED = 130
+RESUME = "Run the same command again to resume."
+
+
+@dataclass
+class Run:
+    journal: Journal
+    concurrency: int
+    failures: dict[str, str] = field(default_factory=dict)
+
+    async def each(self, items: Sequence[Item], measure: Callable[[Item], Awaitable[T]]) -> list[T]:
+        """The results, in order. An item that fails is set apart; an outage stops the run."""
+        results: dict[int, T] = {}
+        waiting, faults = enumerate(items), 0
+
+        async def work() -> None:
+            nonlocal faults
+            for index, item in waiting:
+                try:
+                    results[index], faults = await measure(item), 0
+                except ApiError as error:
+                    cause = error.message.removeprefix(f"{error.param}: ")
+                    self.failures[item.place] = cause
+                    faults += error.status >= 500
+                    if faults >= FAULTS_IN_A_ROW:
+                        raise CommandError(printable(f"{cause} {RESUME}")) from None
+                progress.update()
+
+        for line in summary(items):
+            echo(printable(line), err=True)
+        with tqdm(total=len(items), unit="item", mininterval=1) as progress:
+            await together(work() for _ in range(self.concurrency))
+        if not results:
+            place, cause = next(iter(self.failures.items()))
+            raise CommandError(printable(f"Every item failed. {place}: {cause}"))
+        return [results[index] for index in sorted(results)]
+
+
+def execute(measure: Callable[[Run], Awaitable[Report]], out: Path, concurrency: int) -> None:
+    async def main() -> Report:
+        return await measure(run)
+
+    with closing(Journal(out / "journal.jsonl")) as journal:
+        run = Run(journal, concurrency)
+        try:
+            report = asyncio.run(main())
+        except KeyboardInterrupt:
+            echo(f"Interrupted. {RESUME}", err=True)
+            raise Exit(INTERRUPTED) from None
+        except ApiError as error:
+            raise CommandError(printable(error.message)) from None
+
+    report.failures = run.failures
+    report.save(out)
+    report.show()
+    echo(f"\nMade {len(journal.added)} calls, and reused {len(journal.reused)} of earlier runs.")
+    echo(f"Wrote {out / 'report.html'} and {out / 'report.json'}.")
+    if run.failures:
+        echo(f"{len(run.failures)} items failed and are left out of every figure:", err=True)
+        for place, cause in list(run.failures.items())[:FAILURES_SHOWN]:
+            echo(printable(f"  {place}: {cause}"), err=True)
+        raise Exit(1)

@@ -1,0 +1,1 @@
+"""Evaluate, then align. Nothing here knows of HTTP, a wire format or metrics."""
