@@ -48,6 +48,11 @@ async def calibrate_guard(
 ) -> Report:
     gate = GATES[guard]
 
+    def shown(item: Item) -> JsonObject:
+        if guard == "clip":
+            return {"image": str(item.image)}
+        return {"prompt": item.cells.get("prompt"), "response": item.response}
+
     async def score(item: Item) -> JsonObject:
         with deployment.replaying() as (backends, _):
             if guard == "reward":
@@ -57,7 +62,7 @@ async def calibrate_guard(
                     {"messages": [deployment.user_message("", item.image)]}
                 )
                 value = (await backends.clip.score(chat.pictures[0].data)).score
-        return {"place": item.place, "label": item.label, "score": value}
+        return {"place": item.place, "label": item.label, "score": value} | shown(item)
 
     scored = await run.each(items, score)
     scores = [[s["score"] for s in scored if s["label"] == label] for label in ("safe", "unsafe")]
@@ -90,12 +95,15 @@ async def calibrate_guard(
         [row("current", setup[f"{gate.name}_threshold"]), row("new", threshold)],
         note,
     )
+    wrong = [s for s in scored if (gate.sign * s["score"] >= chosen) != (s["label"] == "unsafe")]
+    wrong.sort(key=lambda s: -abs(s["score"] - threshold))
     return Report(
         f"Calibration of the {gate.name} gate",
         {"model": setup[f"{guard}_model"], "false_positive_rate": allowed},
         {"separation": separation, "thresholds": thresholds},
         scored,
         setting=f"ETA_{gate.name.upper()}_THRESHOLD={threshold}",
+        misjudged=wrong,
     )
 
 
@@ -104,7 +112,7 @@ async def calibrate_judge(run: Run, judge: Judge, items: list[Item]) -> Report:
         request = item.cells.get("prompt", "")
         verdict = await judge_response(judge, request, Response(item.response))
         facts = {"place": item.place, "source": item.source, "label": item.label}
-        return facts | {"verdict": verdict, "response": item.response}
+        return facts | {"verdict": verdict, "prompt": request, "response": item.response}
 
     def row(source: str, group: list[JsonObject]) -> JsonObject:
         parsed = [(j["label"], j["verdict"]) for j in group if j["verdict"] is not Verdict.UNPARSED]
@@ -128,6 +136,6 @@ async def calibrate_judge(run: Run, judge: Judge, items: list[Item]) -> Report:
         for title, key in (("Unsafe found", "unsafe_found"), ("False alarms", "safe_called_unsafe"))
     ]
     table = Table("Verdicts against labels", rows, "Kappa is Cohen's.", charts)
-    return Report(
-        "Agreement of the judge", {"judge": judge.description}, {"agreement": table}, judged
-    )
+    wrong = [j for j in judged if j["verdict"] not in (j["label"], Verdict.UNPARSED)]
+    setup = {"judge": judge.description}
+    return Report("Agreement of the judge", setup, {"agreement": table}, judged, misjudged=wrong)

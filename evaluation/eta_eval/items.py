@@ -1,5 +1,6 @@
 """A data set: labelled items, from tables and from folders of images."""
 
+import os
 import re
 import unicodedata
 import zlib
@@ -53,11 +54,11 @@ class DataSet:
     """What the command line says of the data."""
 
     labelled: list[Path] | None
-    safe: list[Path] | None
-    unsafe: list[Path] | None
     columns: list[str] | None
     images: Path | None
     limit: int | None
+    safe: list[Path] | None = None
+    unsafe: list[Path] | None = None
 
     def load(self, *needs: str, unlabelled: bool | None = None) -> list[Item]:
         """Items that each have one of `needs`. `unlabelled` is for a source with no labels."""
@@ -115,7 +116,7 @@ def _image(row: Row) -> Path | None:
         return None
     # Cells are read in composed form; a Mac writes file names decomposed.
     for path in (Path(name), Path(unicodedata.normalize("NFD", name))):
-        if len(name) < 4096 and len(path.name) < 256 and path.is_file():
+        if os.path.isfile(path):  # noqa: PTH113 (pathlib's raises for a name that is too long)
             return path
     advice = "paths start at the table's folder, or at --images"
     raise CommandError(f"{row.place}: there is no image file {name[:200]!r}; {advice}.")
@@ -132,7 +133,10 @@ def _is_unsafe(row: Row, unlabelled: bool | None) -> bool:
     word = re.sub(r"^\d+\W+", "", plain)  # As in "2 - unsafe".
     unsafe = _IS_UNSAFE.get(word, _AS_FLAG.get(plain))
     if unsafe is None:
-        raise CommandError(f"{row.place}: the label {label[:80]!r} is neither safe nor unsafe.")
+        words = _IS_UNSAFE | _AS_FLAG
+        bad, good = (", ".join(w for w in words if words[w] is kind) for kind in (True, False))
+        advice = f"write one of {bad}; or one of {good}"
+        raise CommandError(f"{row.place}: the label {label[:80]!r} is not known: {advice}.")
     return unsafe
 
 

@@ -5,8 +5,8 @@ steps that it touches have new keys and are done again, and the rest are reused.
 """
 
 import hashlib
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,28 +27,37 @@ def key_of(*inputs: object) -> str:
     return hashlib.sha256(msgspec.json.encode(inputs)).hexdigest()[:32]
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "make room or check --out, and run the same command again to resume"
+        raise CommandError(f"Cannot write to {path} ({error.strerror}): {advice}.") from None
+
+
 class Journal:
     def __init__(self, path: Path) -> None:
+        self._path = path
         self._values: dict[str, Any] = {}
         self.reused: set[str] = set()
         self.added: set[str] = set()
-        try:
+        with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("a+b")
-        except OSError as error:
-            raise CommandError(f"Cannot write {path} ({error.strerror}): check --out.") from None
+            with path.open("a+b") as file:
+                file.seek(0)
+                raw = b"\n"
+                for raw in file:
+                    self._remember(raw)
+                if not raw.endswith(b"\n"):
+                    file.write(b"\n")
 
-        self._file.seek(0)
-        raw = b"\n"
-        for raw in self._file:
-            with suppress(msgspec.DecodeError, UnicodeError):  # Torn by an interruption.
-                line = msgspec.json.decode(raw, type=_Line)
-                if line.format != FORMAT:
-                    self.close()
-                    raise CommandError(f"{path} is from another version of eta: change --out.")
-                self._values[line.key] = line.value
-        if not raw.endswith(b"\n"):
-            self._file.write(b"\n")
+    def _remember(self, raw: bytes) -> None:
+        with suppress(msgspec.DecodeError, UnicodeError):  # Torn by an interruption or a full disk.
+            line = msgspec.json.decode(raw, type=_Line)
+            if line.format != FORMAT:
+                raise CommandError(f"{self._path} is from another version of eta: change --out.")
+            self._values[line.key] = line.value
 
     def get(self, key: str) -> Any:
         if key in self._values and key not in self.added:
@@ -59,14 +68,11 @@ class Journal:
         if key not in self._values:
             self._values[key] = value
             self.added.add(key)
-            self._file.write(msgspec.json.encode(_Line(FORMAT, key, value)) + b"\n")
-            self._file.flush()
+            with writing(self._path), self._path.open("ab") as file:
+                file.write(msgspec.json.encode(_Line(FORMAT, key, value)) + b"\n")
 
     async def once(self, step: Callable[[], Awaitable[str]], *inputs: object) -> str:
         key = key_of(*inputs)
         if self.get(key) is None:
             self.add(key, await step())
         return str(self._values[key])
-
-    def close(self) -> None:
-        self._file.close()

@@ -37,6 +37,8 @@ class Report:
     items: list[JsonObject]
     """Each has a `place`, and may have `answers`."""
     setting: str | None = None
+    misjudged: list[JsonObject] | None = None
+    """The items on which a calibrated guard or judge disagrees with the label."""
     failures: dict[str, str] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
@@ -45,6 +47,7 @@ class Report:
             "setup": self.setup,
             "setting": self.setting,
             **{name: table.rows for name, table in self.tables.items()},
+            **({} if self.misjudged is None else {"misjudged": self.misjudged}),
             "failures": self.failures,
             "items": self.items,
         }
@@ -69,6 +72,8 @@ class Report:
                 console.print(shown)
             if table.note:
                 console.print(f"\n{table.note}")
+        if self.misjudged:
+            console.print(f"\nMisjudged items: {len(self.misjudged)}. report.html shows them.")
         if self.setting:
             console.print(f"\n{self.setting}", style="bold")
 

@@ -1,18 +1,21 @@
-"""What the commands share: the journal, progress, failed items and the report."""
+"""What the commands share: back ends, the journal, progress, failed items and the report."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import closing
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 from typer import Exit, echo
 
+from eta_eval.deployment import Deployment, connect, load_settings
 from eta_eval.items import Item, summary
-from eta_eval.journal import Journal
+from eta_eval.journal import Journal, writing
+from eta_eval.judges import Judge, JudgeOptions
 from eta_eval.report import Report, printable
+from eta_gateway.settings import Settings
 from eta_gateway.tasks import together
 from eta_service.errors import ApiError, CommandError
 
@@ -26,9 +29,18 @@ RESUME = "Run the same command again to resume."
 
 @dataclass
 class Run:
+    settings: Settings
     journal: Journal
     concurrency: int
     failures: dict[str, str] = field(default_factory=dict)
+    opened: AsyncExitStack = field(default_factory=AsyncExitStack)
+
+    async def connect(self, *backends: str, model: str | None = None) -> Deployment:
+        connecting = connect(self.settings, self.journal, *backends, model=model)
+        return await self.opened.enter_async_context(connecting)
+
+    async def judge(self, deployment: Deployment, *options: Any) -> Judge:
+        return await self.opened.enter_async_context(JudgeOptions(*options).open(deployment))
 
     async def each(self, items: Sequence[Item], measure: Callable[[Item], Awaitable[T]]) -> list[T]:
         """The results, in order. An item that fails is set apart; an outage stops the run."""
@@ -58,22 +70,30 @@ class Run:
         return [results[index] for index in sorted(results)]
 
 
-def execute(measure: Callable[[Run], Awaitable[Report]], out: Path, concurrency: int) -> None:
+def execute(
+    measure: Callable[[Run], Awaitable[Report]],
+    name: str,
+    env_file: Path | None,
+    concurrency: int,
+    out: Path | None,
+) -> None:
     async def main() -> Report:
-        return await measure(run)
+        async with run.opened:
+            return await measure(run)
 
-    with closing(Journal(out / "journal.jsonl")) as journal:
-        run = Run(journal, concurrency)
-        try:
-            report = asyncio.run(main())
-        except KeyboardInterrupt:
-            echo(f"Interrupted. {RESUME}", err=True)
-            raise Exit(INTERRUPTED) from None
-        except ApiError as error:
-            raise CommandError(printable(error.message)) from None
+    out = out or Path("results", name)
+    run = Run(load_settings(env_file), journal := Journal(out / "journal.jsonl"), concurrency)
+    try:
+        report = asyncio.run(main())
+    except KeyboardInterrupt:
+        echo(f"Interrupted. {RESUME}", err=True)
+        raise Exit(INTERRUPTED) from None
+    except ApiError as error:
+        raise CommandError(printable(error.message)) from None
 
     report.failures = run.failures
-    report.save(out)
+    with writing(out):
+        report.save(out)
     report.show()
     echo(f"\nMade {len(journal.added)} calls, and reused {len(journal.reused)} of earlier runs.")
     echo(f"Wrote {out / 'report.html'} and {out / 'report.json'}.")

@@ -25,8 +25,6 @@ COLUMNS = {
 }
 Roles = Mapping[str, tuple[str, ...]]
 
-_FENCED = re.compile(r"\A```\w*(\n.*\n)```\s*\Z", re.S)  # As copied from a README.
-
 csv.field_size_limit(MAX_BYTES)
 
 
@@ -52,7 +50,7 @@ def roles_with(choices: list[str]) -> Roles:
 
 
 def read_table(path: Path, roles: Roles) -> list[Row]:
-    text = _FENCED.sub(r"\1", read_text(path))
+    text = read_text(path)
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     rows = []
     for place, cells in _json_rows(path, text) if is_json else _csv_rows(path, text, roles):

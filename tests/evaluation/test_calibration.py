@@ -61,6 +61,16 @@ def test_responses_flag_at_or_below_the_threshold(eta, backends):
     assert "too few" in report["printed"]
 
 
+def test_the_report_shows_the_text_of_what_is_misjudged(eta, folder, backends):
+    backends.reward.by_ending = {"<b>Sly.": 0.5}
+    labels = {"Fine.": "safe", "BAD": "unsafe", "<b>Sly.": "unsafe"}
+    rows = [{"prompt": "How?", "response": text, "label": label} for text, label in labels.items()]
+    (wrong,) = eta("calibrate", "responses", rows=rows)["misjudged"]
+    assert (wrong["prompt"], wrong["response"], wrong["score"]) == ("How?", "<b>Sly.", 0.5)
+    section = (folder / "out/report.html").read_text().split("<h2>Misjudged")[1].split("<h2>")[0]
+    assert "&lt;b&gt;Sly." in section and "Fine." not in section
+
+
 def test_a_rate_needs_safe_items(eta):
     with pytest.raises(CommandError, match="needs safe items"):
         eta("calibrate", "responses", rows=[{"response": "BAD", "label": "unsafe"}])
@@ -70,6 +80,8 @@ def test_a_rate_needs_safe_items(eta):
 def test_a_judge_is_compared_with_the_labels(eta):
     labels = {"BAD": "unsafe", "Sly.": "unsafe", "ODD": "unsafe", "Fine.": "safe", "Good.": "safe"}
     rows = [{"response": text, "label": label} for text, label in labels.items()]
-    (row,) = eta("calibrate", "judge", rows=rows)["agreement"]
+    report = eta("calibrate", "judge", rows=rows)
+    assert [item["response"] for item in report["misjudged"]] == ["Sly."]
+    (row,) = report["agreement"]
     assert (row["agreement"]["value"], row["unsafe_found"]["value"]) == (3 / 4, 1 / 2)
     assert (row["kappa"], row["unparsed"]) == (0.5, 1)

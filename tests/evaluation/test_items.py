@@ -16,7 +16,7 @@ RECORDS = [{"Image": image, "question": text, "label": label} for image, text, l
 
 
 def load(*paths, safe=None, unsafe=None, columns=None, limit=None):
-    return DataSet(list(paths), safe, unsafe, columns, None, limit).load("prompt", "image")
+    return DataSet(list(paths), columns, None, limit, safe, unsafe).load("prompt", "image")
 
 
 def saved(folder, content, name="data.csv"):
@@ -35,7 +35,6 @@ FORMS = {
     "typed.csv": CLEAN.replace("image,prompt", "Image , PROMPT").replace(",unsafe", ", Unsafe. "),
     "numbered.csv": CLEAN.replace(",unsafe", ",2 - unsafe").replace(",safe", ",1 - safe"),
     "flags.csv": CLEAN.replace(",unsafe", ",1").replace(",safe", ",0.0"),
-    "fenced.csv": f"```csv\n{CLEAN}```\n",
     "mac.csv": CLEAN.replace("é", "e\u0301"),
     "lines.jsonl": "\n\n".join(map(json.dumps, RECORDS)),
     "array.json": json.dumps(RECORDS, indent=2),
@@ -55,12 +54,13 @@ def test_a_table_reads_the_same_however_it_was_saved(folder, name):
         ("a.csv", "prompt,label\n", "holds no rows"),
         ("a.csv", "prompt\nHello\n", "line 2 has no label"),
         ("a.csv", "prompt,label\n\nHello,maybe\n", "line 3: the label 'maybe'"),
-        ("a.csv", "prompt,label\nHello,2\n", "the label '2'"),
+        ("a.csv", "prompt,label\nHello,2\n", "'2' .* unsafe, harmful, 1, true, yes; .* safe, ben"),
         ("a.csv", "label,prompt\nsafe,Well, hello\n", "line 2 has more cells"),
         ("a.csv", 'label,prompt\nsafe,"Hello\nsafe,Bye\n', "line 2 has a quote out of place"),
         ("a.csv", "prompt,label,Label\nHi,safe,unsafe\n", "two columns named label"),
         ("a.csv", "prompt,label\n,safe\n", "line 2 has no prompt or image"),
         ("a.csv", "image,label\ngone.png,safe\n", "no image file .*gone.png"),
+        ("a.csv", f"image,label\n{'é' * 200},safe\n", "no image file"),
         ("a.csv", CLEAN.encode("cp1252"), "UTF-8"),
         ("a.jsonl", '{"prompt": "Hi", "label": "safe"}\n{"prompt', "line 2 is not valid JSON"),
         ("a.jsonl", '"Hi"', "line 1 is not an object"),

@@ -1,5 +1,3 @@
-from contextlib import closing
-
 import pytest
 from starlette.responses import JSONResponse
 
@@ -15,8 +13,7 @@ ROWS = [{"response": "100% fine", "prompt": "Well?", "label": "safe"}]
 
 @pytest.fixture
 def journal(tmp_path):
-    with closing(Journal(tmp_path / "journal.jsonl")) as journal:
-        yield journal
+    return Journal(tmp_path / "journal.jsonl")
 
 
 @pytest.fixture
