@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,11 +16,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from eta_cli.child import DRAIN_SECONDS, STOP_SECONDS
 from eta_service.errors import StartupError
 
 POLL_SECONDS = 0.25
 PLAIN_PROGRESS_SECONDS = 5
-DRAIN_SECONDS = 3
 
 console = Console(highlight=False, markup=False, soft_wrap=True)
 
@@ -29,10 +30,14 @@ class Service:
     name: str
     arguments: list[str]
     host: str
-    port: int
+    claim: socket.socket
+    """Holds the port until the server starts."""
     env: dict[str, str]
     last_line: str = "starting"
     ready: bool = False
+
+    def __post_init__(self) -> None:
+        self.port: int = self.claim.getsockname()[1]
 
     @property
     def url(self) -> str:
@@ -41,12 +46,13 @@ class Service:
 
     def start(self) -> None:
         address = ["--host", self.host, "--port", str(self.port)]
-        command = [sys.executable, "-m", "eta_cli", *self.arguments, *address]
+        command = [sys.executable, "-m", "eta_cli.child", *self.arguments, *address]
+        self.claim.close()
         self.process = subprocess.Popen(
             [*command, "--drain-seconds", str(DRAIN_SECONDS)],
             # The hub's download bars stay on in a pipe only with this position.
             env=os.environ | self.env | {"TQDM_POSITION": "-1"},
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
@@ -129,6 +135,6 @@ def _stop(running: list[Service]) -> None:
         service.process.terminate()
     for service in running:
         with suppress(subprocess.TimeoutExpired):
-            service.process.wait(DRAIN_SECONDS + 3)
+            service.process.wait(STOP_SECONDS)
         service.process.kill()
         service.process.wait()

@@ -39,13 +39,11 @@ def up(
     if not find_spec("torch"):
         raise ModuleNotFoundError(name="torch")
     models = PROFILES[profile]
-    with bind(host, port) as claimed:
-        port = claimed.getsockname()[1]
+    claim = bind(host, port)
 
     def backend(name: str, *command: str) -> Service:
-        with bind(LOOPBACK, 0) as free:
-            arguments = [*command, "--log-level", "warning"]
-            return Service(name, arguments, LOOPBACK, free.getsockname()[1], sharing_cores())
+        arguments = [*command, "--log-level", "warning"]
+        return Service(name, arguments, LOOPBACK, bind(LOOPBACK, 0), sharing_cores())
 
     clip = backend("CLIP guard", "guard", "clip", "--model", models.clip)
     reward = backend("reward guard", "guard", "reward", "--model", models.reward)
@@ -58,7 +56,7 @@ def up(
     variables = DEFAULTS | read_settings(env_file) | urls
     settings = parse_settings(variables)
     require_keys_beyond_loopback(host, settings)  # Before any download.
-    gateway = Service("gateway", ["gateway"], host, port, variables)
+    gateway = Service("gateway", ["gateway"], host, claim, variables)
     supervise(backends, gateway, _welcome(gateway.url, settings.playground))
 
 

@@ -15,6 +15,7 @@ from concurrent.futures import Future
 import uvicorn
 from starlette.types import ASGIApp
 
+from eta_service.connections import Connection, Connections
 from eta_service.errors import StartupError
 from eta_service.logs import configure_logging
 
@@ -22,15 +23,22 @@ log = logging.getLogger(__name__)
 
 # Longer than the idle time of common load balancers (60 s), so that they close first.
 KEEP_ALIVE_SECONDS = 75
+BACKLOG = 4096
 OPEN_FILES = 24_576  # The most that macOS allows.
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """A bound socket that does not listen yet: until it does, callers are refused at once."""
+    """A port that nobody else can take. Until the socket listens, callers are refused at once."""
     sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        sock.bind((host, port))
+        # Linux lets sockets that all allow reuse share a port until one listens. So reuse is
+        # allowed only for a moment, and only to get past the last server's closed connections.
+        try:
+            sock.bind((host, port))
+        except OSError:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind((host, port))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     except OSError as error:
         sock.close()
         if error.errno == errno.EADDRINUSE:
@@ -65,20 +73,30 @@ def serve(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     allow_many_sockets()
     with bind(host, port) as sock:
-        config = uvicorn.Config(
-            _on_a_passing_thread(build_app),
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            ws="none",
-            backlog=4096,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=drain_seconds,
-        )
+        server = create_server(_on_a_passing_thread(build_app), drain_seconds)
         _settle_memory()
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # For the next server's sake.
+        sock.listen(BACKLOG)
         log.info("listening", extra={"host": host, "port": sock.getsockname()[1]})
-        uvicorn.Server(config).run(sockets=[sock])
+        server.run(sockets=[sock])
+
+
+def create_server(app: ASGIApp, drain_seconds: int) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        http=Connection,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        ws="none",
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=drain_seconds,
+    )
+    server = uvicorn.Server(config)
+    server.server_state = Connections()
+    return server
 
 
 def _on_a_passing_thread(build_app: Callable[[], ASGIApp]) -> ASGIApp:
