@@ -19,6 +19,7 @@ services:
     entrypoint: [vllm, serve]
     command:
       - llava-hf/llava-1.5-7b-hf
+      - --chat-template=/templates/llava-1.5.jinja # For this model only.
       - --host=0.0.0.0
       - --port=8000
       - --max-model-len=4096
@@ -33,6 +34,7 @@ services:
       USER: eta
       VLLM_CACHE_ROOT: /models/vllm
       VLLM_NO_USAGE_STATS: "1"
+    volumes: ["./helm/eta-gateway/files/llava-1.5.jinja:/templates/llava-1.5.jinja:ro"]
     shm_size: 2gb
     healthcheck:
       test: [CMD, curl, --fail, --silent, --noproxy, "*", "http://127.0.0.1:8000/health"]

@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from itertools import islice
 from typing import TypeVar
 
 import msgspec
@@ -25,6 +26,7 @@ MAX_ESCAPES_TO_MEND = 100_000
 _ESCAPE = re.compile(
     rb"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|u([dD][89a-fA-F][0-9a-fA-F]{2})|.)", re.DOTALL
 )
+_REPLACEMENT = bytearray(b"fffd")
 
 
 async def read_body(
@@ -98,14 +100,11 @@ def decode_json(body: bytes, shape: type[T]) -> T:
 
 
 def _without_lone_surrogates(body: bytes) -> bytearray:
-    mended, end = bytearray(body), 0
-    for _ in range(MAX_ESCAPES_TO_MEND):
-        start = body.find(b"\\", end)  # This passes over an image far faster than a pattern.
-        if start < 0 or not (escape := _ESCAPE.match(body, start)):
-            break
-        end = escape.end()
+    mended = bytearray(body)
+    for escape in islice(_ESCAPE.finditer(body), MAX_ESCAPES_TO_MEND):
         if escape.lastindex:
-            mended[end - 4 : end] = b"fffd"
+            start, end = escape.span(1)
+            mended[start:end] = _REPLACEMENT
     return mended
 
 

@@ -3,6 +3,7 @@
 import io
 import logging
 import time
+from pathlib import Path
 from typing import Any
 
 import pybase64
@@ -30,6 +31,7 @@ from eta_worker.request import (
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 256 << 20  # The gateway's largest image, in base64, and its conversation.
+TEMPLATES = {"llava-hf/llava-1.5-7b-hf": Path(__file__).with_name("llava-1.5.jinja")}
 
 
 def load_app(model: str, device: str, dtype: str) -> FastAPI:
@@ -53,6 +55,8 @@ def load_checkpoint(name: str, device: str, dtype: str) -> tuple[Any, Any]:
         message = f"{name!r} lacks weights such as {min(missing)}: give a complete checkpoint."
         raise StartupError(message)
     processor = AutoProcessor.from_pretrained(name)  # type: ignore[no-untyped-call]
+    if template := TEMPLATES.get(name.lower()):
+        processor.chat_template = template.read_text()
     if not processor.chat_template:
         raise StartupError(f"{name!r} has no chat template: give a model that is tuned for chat.")
     if hasattr(processor.image_processor, "do_image_splitting"):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.deploy.stacks import compose_servers
+from tests.deploy.stacks import chart_servers, compose_servers
 from tests.deploy.tools import ALERTS, CHART, ON_GPUS, ROOT, compose, container, render, run
 
 pytestmark = pytest.mark.tools
@@ -48,9 +48,8 @@ def test_the_gateway_waits_for_healthy_back_ends_that_share_a_model_cache(servic
     waits = {name: on["condition"] for name, on in services["gateway"]["depends_on"].items()}
     assert waits == dict.fromkeys(BACKENDS, "service_healthy")
     for name in BACKENDS:
-        assert [(v["source"], v["target"]) for v in services[name]["volumes"]] == [
-            ("models", "/models")
-        ]
+        written = [v for v in services[name]["volumes"] if not v.get("read_only")]
+        assert [(v["source"], v["target"]) for v in written] == [("models", "/models")]
 
 
 def test_each_service_has_a_pinned_image_or_a_stage_that_exists(services):
@@ -96,6 +95,14 @@ def test_on_one_card_vllm_starts_last_and_leaves_half_to_the_guards():
     assert compose_servers(services)["worker"].flag("--gpu-memory-utilization") == "0.5"
     assert services["worker"]["depends_on"].keys() == {"clip", "reward"}
     assert services["worker"]["image"] == container(render()["Deployment"]["worker"])["image"]
+
+
+def test_vllm_gets_the_llava_template_for_that_model_only():
+    template, services = CHART / "files" / "llava-1.5.jinja", compose(ON_GPUS)
+    path = compose_servers(services)["worker"].flag("--chat-template")
+    assert mounted(services["worker"], path) == template
+    for values, expected in [("", template.read_text()), ("worker: {model: other/vlm}", None)]:
+        assert chart_servers(render(values=values))["worker"].flag("--chat-template") == expected
 
 
 def test_the_example_env_file_changes_nothing_until_its_lines_are_uncommented():

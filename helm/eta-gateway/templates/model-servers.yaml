@@ -40,6 +40,10 @@ image: {{ quote $worker.vllm.image }}
 command: [vllm, serve]
 args:
   - {{ quote $worker.model }}
+  {{- if eq (lower $worker.model) "llava-hf/llava-1.5-7b-hf" }}
+  # vLLM takes a template's text as well as its path. A change of it then replaces the pods.
+  - {{ print "--chat-template=" ($root.Files.Get "files/llava-1.5.jinja") | quote }}
+  {{- end }}
   - --host=0.0.0.0
   - --port=8000
   - --tensor-parallel-size={{ $worker.vllm.tensorParallelSize }}
