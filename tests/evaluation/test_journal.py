@@ -1,22 +1,9 @@
-import resource
-from contextlib import contextmanager
-
 import pytest
 
 from eta_service.errors import CommandError
+from tests.support.disk import files_no_larger_than
 
 ROWS = [{"response": f"Answer {n}.", "label": "safe"} for n in range(20)]
-
-
-@contextmanager
-def files_no_larger_than(size):
-    """The kernel then writes a part and fails, as on a full disk."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.mark.parametrize(("room", "where", "repeated"), [(1500, "journal", 1), (9000, "out ", 0)])
