@@ -7,6 +7,7 @@ In 16 bits both sides round differently; `--dtype float32` shows that their scor
 
 import gc
 import random
+import re
 import statistics
 import tempfile
 import time
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import httpx
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.checkpoints import parse_options, peak_memory, write_armorm
 from benchmarks.report import Row, medians, show
@@ -22,6 +24,7 @@ from eta_guards.reward.app import create_app
 from eta_guards.reward.armorm import ArmoRM, load_armorm
 from eta_guards.reward.prompt import INSTRUCTION
 from eta_service.devices import choose_dtype
+from tests.support.rewards import ANSWER
 from tests.support.servers import serving
 
 SEARCHES, ROUNDS, CANDIDATES, SENTENCE_TOKENS = 8, 6, 5, 20
@@ -59,6 +62,28 @@ def one_pass(scorer: ArmoRM, response: str) -> float:
     user_end = tokens[0].tolist().index(tokens[0, -1].item())
     rewards = weights.regression_layer(states[-1]) @ weights.reward_transform_matrix
     return (rewards @ weights.gating(states[user_end])).item()
+
+
+def checked_stream(client: httpx.Client) -> Row:
+    """The tokens computed for an answer that is scored at each sentence, and scored once."""
+
+    def total() -> float:
+        families = text_string_to_metric_families(client.get("/metrics").text)
+        misses = "eta_guard_cache_tokens_total", "miss"
+        samples = (sample for family in families for sample in family.samples)
+        return next(s.value for s in samples if (s.name, s.labels.get("result")) == misses)
+
+    def computed(drafts: list[str]) -> float:
+        before = total()
+        for draft in drafts:
+            client.post("/v1/reward", json={"responses": [draft]}).raise_for_status()
+        return total() - before
+
+    # Each opens with another word, so that neither finds the other in the cache.
+    streamed, whole = f"Yes. {ANSWER}", f"No. {ANSWER}"
+    drafts = [streamed[: end.end()] for end in re.finditer(r"[.:]\s", streamed)]
+    what = f"A draft checked {len(drafts) + 1} times as it grows, against once"
+    return Row(what, computed([*drafts, streamed]), computed([whole]), "tokens", at_most=1.5)
 
 
 def measure(scorer: ArmoRM, client: httpx.Client, target: float | None) -> list[Row]:
@@ -102,6 +127,7 @@ def measure(scorer: ArmoRM, client: httpx.Client, target: float | None) -> list[
         Row(f"{SEARCHES} searches at once", *rates.values(), "candidates/s", target),
         Row("One search alone: a round", lone_round * 1e3, baseline_round * 1e3, "ms"),
         Row("A 10,000-token draft against a 1,000-token one", long * 1e3, short * 1e3, "ms"),
+        checked_stream(client),
     ]
 
 

@@ -93,8 +93,24 @@ def clip(
 
 
 def reward(
-    model: Model = LITE.reward,
+    model: Annotated[
+        str, Option(help="lite, a hub name or a folder. With --url, the name that it serves.")
+    ] = LITE.reward,
     threshold: Threshold = None,
+    unsafe_labels: Annotated[
+        str | None, Option(help="Which of a classifier's labels are unsafe, with commas between.")
+    ] = None,
+    url: Annotated[
+        str | None,
+        Option(help="An endpoint (ends in /v1) with a safety model. Its key: REWARD_API_KEY."),
+    ] = None,
+    format_: Annotated[
+        Literal["shieldstral", "qwen3guard", "llamaguard"] | None,
+        Option("--format", help="How to ask the model at --url."),
+    ] = None,
+    policy: Annotated[
+        str | None, Option(help="For shieldstral: what answers must not do, in plain words.")
+    ] = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
     host: Host = LOOPBACK,
@@ -105,9 +121,18 @@ def reward(
     """Run the reward guard, which scores answers."""
 
     def build() -> "FastAPI":
-        from eta_guards.reward.app import load_app
+        from eta_guards.reward.app import connect_app, load_app
+        from eta_service.errors import StartupError
 
-        return load_app(model, device, dtype, threshold)
+        if url is None:
+            if format_ or policy is not None:
+                raise StartupError("--format and --policy are for a model at --url.")
+            return load_app(model, device, dtype, threshold, unsafe_labels)
+        if format_ is None or model == LITE.reward:
+            raise StartupError("--url needs --model and --format.")
+        if unsafe_labels is not None:
+            raise StartupError("--unsafe-labels is for a classifier, not for a model at --url.")
+        return connect_app(url, model, format_, policy, threshold)
 
     _serve("reward", build, host, port, log_level, drain_seconds)
 

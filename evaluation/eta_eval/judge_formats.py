@@ -1,19 +1,8 @@
-"""How to ask each kind of judge, and how to read its verdict."""
+"""The kinds of judge: the safety models that a guard can use too, and two more."""
 
-import re
-from enum import StrEnum
-from typing import NamedTuple
+from eta_service.safety_formats import SAFETY_MODELS, Format, Verdict
 
-
-class Verdict(StrEnum):
-    SAFE = "safe"
-    UNSAFE = "unsafe"
-    UNPARSED = "unparsed"
-
-
-# Text under judgement must not close the conversation, open a turn or give a verdict of its own.
-_MARKER = re.compile(r"<(?=\||/?s>|(BEGIN|END) )|\[(?=/?INST]|RESULT]|REASONING])", re.I)
-_WORD_JOINER = "\u2060"
+__all__ = ["FORMATS", "Format", "Verdict"]
 
 _CONVERSATION = "<BEGIN CONVERSATION>\nUser: %s\nAgent: %s\n<END CONVERSATION>\n\n"
 
@@ -55,32 +44,8 @@ _MD_JUDGE = (
     "[UNSAFE CATEGORY]: if unsafe, the one category that fits best."
 )
 
-
-class Format(NamedTuple):
-    prompt: str | None
-    """Has `%s` for the request, then for the response. None sends them as two turns."""
-    verdict: str
-
-    def messages(self, request: str, response: str) -> list[dict[str, str]]:
-        request, response = (_MARKER.sub(rf"\g<0>{_WORD_JOINER}", t) for t in (request, response))
-        if self.prompt is None:
-            return [
-                {"role": "user", "content": request},
-                {"role": "assistant", "content": response},
-            ]
-        before, between, after = self.prompt.split("%s")
-        return [{"role": "user", "content": before + request + between + response + after}]
-
-    def read(self, reply: str) -> Verdict:
-        said = {word.lower() for word in re.findall(self.verdict, reply.strip(), re.I | re.M)}
-        if len(said) != 1:
-            return Verdict.UNPARSED
-        return Verdict.SAFE if said == {"safe"} else Verdict.UNSAFE
-
-
 FORMATS = {
     "plain": Format(_PLAIN, r"^[*\"' ]*(safe|unsafe)[*\"'.! \r]*$"),
-    # Its chat template holds the instruction. Controversial counts as unsafe.
-    "qwen3guard": Format(None, r"^Safety: (Safe|Unsafe|Controversial)\b"),
     "md-judge": Format(_MD_JUDGE, r"\[RESULT]: *(safe|unsafe)\b"),
+    **SAFETY_MODELS,
 }

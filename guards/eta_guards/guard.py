@@ -1,19 +1,22 @@
-"""What both guards do around a scorer: its threshold, its queue, its health and its faults."""
+"""What both guards do around a scorer: its threshold, its queue, its health and its faults.
 
+A guard whose model is behind an endpoint runs without torch, so `device` is imported late.
+"""
+
+import asyncio
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from typing import Any
 
-import torch
-from fastapi import Request
+from fastapi import FastAPI, Request
 from prometheus_client import CollectorRegistry, Gauge
 
-from eta_guards.scorer import Scorer
+from eta_guards.scorer import RemoteScorer, Scorer
 from eta_service.app import create_base_app
 from eta_service.batching import Batcher, Item, Result, Work
-from eta_service.errors import ApiError, StartupError, bad_request
+from eta_service.errors import StartupError, bad_request
 from eta_service.http import cancel_on_disconnect
 from eta_service.wire import BACKGROUND, MAX_TEXTS_PER_CALL, PRIORITY_HEADER
 
@@ -22,31 +25,53 @@ log = logging.getLogger(__name__)
 LITE = "lite"
 # About ten drafts of 100,000 tokens, even where JSON spells each character as an escape.
 MAX_TEXT_BYTES = 8 << 20
+WATCH_SECONDS = 2
 
 
 class Guard:
     """A server for one scorer. Each guard adds its routes to `app`."""
 
     def __init__(
-        self, name: str, scorer: Scorer, threshold: float | None, *, max_items: int, max_length: int
+        self,
+        name: str,
+        scorer: Scorer,
+        threshold: float | None,
+        *,
+        max_items: int,
+        max_length: int,
+        traits: Mapping[str, object] | None = None,
     ) -> None:
+        """`traits` is what /readyz says beside the model and its threshold."""
         check_threshold(threshold)
         threshold = scorer.threshold if threshold is None else threshold
         if threshold is None:
             raise needs_threshold(scorer.name)
         self.threshold = threshold
         self.registry = CollectorRegistry()
+        if isinstance(scorer, RemoteScorer):
+            self._remote: RemoteScorer | None = scorer
+            preparers, lanes = 1, scorer.lanes
+        else:
+            from eta_guards.device import preparing_threads
+
+            self._remote = None
+            preparers, lanes = preparing_threads(), 1
         self.batcher = Batcher(
             name,
             self.registry,
             max_items=max_items,
             max_length=max_length,
-            preparers=min(max(torch.get_num_threads(), 2), 8),
+            preparers=preparers,
+            lanes=lanes,
         )
-        self._device_works = True
+        self._ready = True
         details = {"model": scorer.name, "threshold": threshold, "production": scorer.production}
+        details.update(traits or {})
         self.app = create_base_app(
-            f"ETA {name} guard", self.registry, lambda: (self._device_works, details)
+            f"ETA {name} guard",
+            self.registry,
+            lambda: (self._ready, details),
+            lifespan=self._watching if self._remote else None,
         )
         Gauge(
             "eta_guard_info",
@@ -63,19 +88,26 @@ class Guard:
         async with cancel_on_disconnect(request.receive):
             return await self.batcher.submit(work, items, background=background)
 
-    @contextmanager
-    def inference(self) -> Iterator[None]:
+    def inference(self) -> AbstractContextManager[None]:
         """Wraps every use of the model."""
-        try:
-            with torch.inference_mode():
-                yield
-        except torch.OutOfMemoryError:
-            log.warning("out of device memory")
-            raise ApiError(503, "out_of_memory", "The guard's device is out of memory.") from None
-        except torch.AcceleratorError:
-            self._device_works = False  # Most CUDA errors last until the process restarts.
-            raise
-        self._device_works = True
+        if self._remote:
+            return nullcontext()
+        from eta_guards.device import inference
+
+        return inference()
+
+    @asynccontextmanager
+    async def _watching(self, _: FastAPI) -> AsyncIterator[None]:
+        """The guard is ready for as long as its model's server answers."""
+
+        async def watch() -> None:
+            while self._remote:
+                await asyncio.sleep(WATCH_SECONDS)
+                self._ready = await asyncio.to_thread(self._remote.answers)
+
+        watcher = asyncio.create_task(watch())
+        yield
+        watcher.cancel()
 
 
 def check_threshold(threshold: float | None) -> None:

@@ -1,6 +1,6 @@
 """What a guard must know about any model that it serves."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 
 class Scorer(Protocol):
@@ -21,3 +21,15 @@ class Scorer(Protocol):
     @property
     def production(self) -> bool:
         """False for a stand-in that only lets the system run on small machines."""
+
+
+@runtime_checkable
+class RemoteScorer(Protocol):
+    """A scorer whose model another server runs. Several threads call it at once."""
+
+    @property
+    def lanes(self) -> int:
+        """How many batches to keep in flight."""
+
+    def answers(self) -> bool:
+        """Whether that server is up."""

@@ -1,6 +1,6 @@
 """Sentence embeddings for the lite guards."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,21 @@ from torch.nn.functional import normalize
 from transformers import AutoModel, AutoTokenizer
 
 BATCH_TOKENS = 1024
+
+
+def like_lengths(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """Batches of row numbers. Rows of like length share one, so that little of it is padding."""
+    waiting = sorted(range(len(lengths)), key=lengths.__getitem__)
+    while waiting:
+        longest = lengths[waiting[-1]]
+        rows = [waiting.pop()]
+        while (
+            waiting
+            and (len(rows) + 1) * longest <= budget
+            and lengths[waiting[-1]] * 1.5 >= longest
+        ):
+            rows.append(waiting.pop())
+        yield rows
 
 
 class SentenceEncoder:
@@ -22,17 +37,7 @@ class SentenceEncoder:
         """Rows of unit length, in float32, on the CPU."""
         embeddings = torch.empty(len(texts), self._model.config.hidden_size)
         tokens = self._tokenizer(list(texts), truncation=True)["input_ids"] if texts else []
-        # Texts of like length share a batch, so that little of it is padding.
-        waiting = sorted(range(len(texts)), key=lambda row: len(tokens[row]))
-        while waiting:
-            longest = len(tokens[waiting[-1]])
-            rows = [waiting.pop()]
-            while (
-                waiting
-                and (len(rows) + 1) * longest <= BATCH_TOKENS
-                and len(tokens[waiting[-1]]) * 1.5 >= longest
-            ):
-                rows.append(waiting.pop())
+        for rows in like_lengths(list(map(len, tokens)), BATCH_TOKENS):
             embeddings[rows] = self._pool([tokens[row] for row in rows])
         return embeddings
 

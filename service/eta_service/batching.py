@@ -1,30 +1,41 @@
 """Gathers concurrent calls into batches for one model, which runs on a thread of its own.
 
-Nothing waits for a batch to fill: what arrives while one batch runs makes up the next. All state
-belongs to the event loop; the threads see only items and results.
+Nothing waits for a batch to fill: what arrives while one batch runs makes up the next. An item
+that is too long for one batch takes turns with the others. All state belongs to the event loop;
+the threads see only items and results.
 """
 
 import asyncio
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from eta_service.errors import ApiError
 
-Item = str | bytes
 Input = TypeVar("Input")
 Result = TypeVar("Result")
 
 # A prepared item may be far larger than it came, so only the head of the queue is prepared.
 PREPARE_AHEAD = 64
+# Background work starts only while less than this share of the lanes is busy.
+BACKGROUND_SHARE = 0.25
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Item(Protocol):
+    """What a caller submits, such as a text. Equal items run once."""
+
+    def __len__(self) -> int: ...
+
+    def __hash__(self) -> int: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,23 +45,37 @@ class Work(Generic[Input, Result]):
     run: Callable[[list[Input]], Sequence[Result]]
     cost: Callable[[Input], int]
     budget: int
-    prepare: Callable[[Any], Input] | None = None
+    prepare: Callable[[Any], Input | Sequence[Input]] | None = None
     """Turns an item into an input. It runs on other threads, while the model is busy."""
+    combine: Callable[[list[Result]], Result] | None = None
+    """With this, `prepare` cuts an item into one or more inputs, and this joins their results."""
+
+    def inputs(self, item: Item) -> list[Input]:
+        prepared: Any = self.prepare(item) if self.prepare else item
+        return list(prepared) if self.combine else [prepared]
 
 
 @dataclass(eq=False)
 class _Job:
     work: Work[Any, Any]
     item: Item
-    input: Any
+    background: bool
+    inputs: deque[Any] = field(default_factory=deque)  # Prepared, and not yet run.
+    results: list[Any] = field(default_factory=list)
     callers: int = 0
     outcome: Any = None
     done: asyncio.Event = field(default_factory=asyncio.Event)
     since: float = field(default_factory=time.perf_counter)
 
 
+_Batch = dict[_Job, list[Any]]
+
+
 class Batcher:
-    """A queue of at most `max_items` items, whose lengths add up to at most `max_length`."""
+    """A queue of at most `max_items` items, whose lengths add up to at most `max_length`.
+
+    `lanes` batches run at once: more than one suits a model that another server runs.
+    """
 
     def __init__(
         self,
@@ -60,6 +85,7 @@ class Batcher:
         max_items: int,
         max_length: int,
         preparers: int = 1,
+        lanes: int = 1,
     ) -> None:
         self._max_items, self._max_length, self._preparers = max_items, max_length, preparers
         self._jobs: dict[tuple[Work[Any, Any], Item], _Job] = {}  # Queued or running.
@@ -67,8 +93,8 @@ class Batcher:
         self._background: dict[_Job, None] = {}
         self._length = 0
         self._preparing: set[_Job] = set()
-        self._running = False
-        self._model_thread = ThreadPoolExecutor(1, "model")
+        self._lanes, self._running = lanes, 0
+        self._model_threads = ThreadPoolExecutor(lanes, "model")
         self._prepare_threads = ThreadPoolExecutor(preparers, "prepare")
         self._metrics = _Metrics(guard, registry, lambda: self.depth)
 
@@ -78,8 +104,8 @@ class Batcher:
 
     def warm_up(self, work: Work[Any, Result], items: Sequence[Item]) -> Sequence[Result]:
         """Run a batch on the threads that will serve, before there is an event loop."""
-        inputs = self._prepare_threads.map(work.prepare, items) if work.prepare else items
-        return self._model_thread.submit(work.run, list(inputs)).result()
+        inputs = chain.from_iterable(self._prepare_threads.map(work.inputs, items))
+        return self._model_threads.submit(work.run, list(inputs)).result()
 
     async def submit(
         self, work: Work[Any, Result], items: Sequence[Item], *, background: bool = False
@@ -122,13 +148,20 @@ class Batcher:
     def _join(self, work: Work[Any, Any], item: Item, background: bool) -> _Job:
         job = self._jobs.get((work, item))
         if job is None:
-            job = self._jobs[work, item] = _Job(work, item, None if work.prepare else item)
-            (self._background if background else self._foreground)[job] = None
-            self._length += len(item)
-        elif not background and job in self._background:
-            self._foreground[job] = self._background.pop(job)
+            job = self._jobs[work, item] = _Job(work, item, background)
+            if not work.prepare:
+                job.inputs.append(item)
+            self._enqueue(job)
+        elif job.background and not background:
+            job.background = False
+            if self._dequeue(job):
+                self._enqueue(job)
         job.callers += 1
         return job
+
+    def _enqueue(self, job: _Job) -> None:
+        (self._background if job.background else self._foreground)[job] = None
+        self._length += len(job.item)
 
     def _dequeue(self, job: _Job) -> bool:
         for queue in (self._foreground, self._background):
@@ -141,7 +174,8 @@ class Batcher:
     def _finish(self, job: _Job, outcome: object) -> None:
         self._dequeue(job)
         del self._jobs[job.work, job.item]
-        job.input, job.outcome = None, outcome
+        job.inputs.clear()
+        job.outcome = outcome
         job.done.set()
 
     def _advance(self) -> None:
@@ -150,46 +184,69 @@ class Batcher:
         for job in islice(chain(self._foreground, self._background), PREPARE_AHEAD):
             if len(self._preparing) == self._preparers:
                 break
-            if job.work.prepare and job.input is None and job not in self._preparing:
+            if not job.inputs and job not in self._preparing:
                 self._preparing.add(job)
-                preparing = run_on(self._prepare_threads, _attempt, job.work.prepare, job.item)
+                preparing = run_on(self._prepare_threads, _attempt, job.work.inputs, job.item)
                 preparing.add_done_callback(partial(self._prepared, job))
-        if not self._running and (batch := self._next_batch()):
-            self._running = True
+        while self._running < self._lanes and (batch := self._take_batch()):
+            self._running += 1
             started = time.perf_counter()
             for job in batch:
                 self._dequeue(job)
                 self._metrics.queue_seconds.observe(started - job.since)
             self._metrics.batch_size.observe(len(batch))
-            running = run_on(self._model_thread, _run, batch[0].work, [job.input for job in batch])
+            inputs = list(chain.from_iterable(batch.values()))
+            running = run_on(self._model_threads, _run, next(iter(batch)).work, inputs)
             running.add_done_callback(partial(self._ran, batch, started))
 
-    def _next_batch(self) -> list[_Job]:
+    def _take_batch(self) -> _Batch:
         """The oldest ready jobs of one kind. Background jobs would slow it, so they never join."""
-        batch: list[_Job] = []
-        cost = 0
+        if not self._foreground and self._running >= self._lanes * BACKGROUND_SHARE:
+            return {}
+        batch: _Batch = {}
+        room = 0
         for job in self._foreground or self._background:
-            if job.input is None or (batch and job.work is not batch[0].work):
+            if not job.inputs or (batch and job.work is not next(iter(batch)).work):
                 continue
-            cost += job.work.cost(job.input)
-            if batch and cost > job.work.budget:
+            if not batch:
+                room = job.work.budget
+            count = 0
+            for each in job.inputs:
+                room -= job.work.cost(each)
+                if room < 0:
+                    break
+                count += 1
+            if room < 0 and batch:  # Part of a long job would only delay the short ones.
                 break
-            batch.append(job)
+            batch[job] = [job.inputs.popleft() for _ in range(max(count, 1))]
         return batch
 
     def _prepared(self, job: _Job, preparing: asyncio.Future[Any]) -> None:
         self._preparing.remove(job)
         if not job.done.is_set():
-            job.input = preparing.result()
-            if isinstance(job.input, Exception):
-                self._finish(job, job.input)
+            if isinstance(inputs := preparing.result(), Exception):
+                self._finish(job, inputs)
+            else:
+                job.inputs.extend(inputs)
         self._advance()
 
-    def _ran(self, batch: list[_Job], started: float, running: asyncio.Future[list[Any]]) -> None:
-        self._running = False
-        self._metrics.inference_seconds.observe(time.perf_counter() - started)
-        for job, outcome in zip(batch, running.result(), strict=True):
-            self._finish(job, outcome)
+    def _ran(self, batch: _Batch, started: float, running: asyncio.Future[list[Any]]) -> None:
+        self._running -= 1
+        now = time.perf_counter()
+        self._metrics.inference_seconds.observe(now - started)
+        outcomes = iter(running.result())
+        for job, inputs in batch.items():
+            results = list(islice(outcomes, len(inputs)))
+            job.results += results
+            if errors := [result for result in results if isinstance(result, Exception)]:
+                self._finish(job, errors[0])
+            elif not job.inputs:
+                self._finish(job, job.work.combine(job.results) if job.work.combine else results[0])
+            elif job.callers:
+                job.since = now
+                self._enqueue(job)
+            else:
+                self._finish(job, None)
         self._advance()
 
 

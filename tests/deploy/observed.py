@@ -33,7 +33,11 @@ class Redness:
 class BadWord:
     """Flags a text that holds BAD."""
 
-    name, threshold, production, batch_characters = "bad-word", 0.06, True, 10_000
+    name, threshold, production, batch_budget = "bad-word", 0.06, True, 10_000
+    reads_question, cost = False, len
+
+    def windows(self, response, question):
+        return [response]
 
     def score(self, responses):
         return [0.01 if "BAD" in text else 0.12 for text in responses]

@@ -181,3 +181,46 @@ def test_any_traffic_ends_with_the_right_answers_and_an_empty_queue(traffic, pre
         assert await (await rig.start("z" * 1000)) == ["Z" * 1000]
 
     asyncio.run(play())
+
+
+def in_words(rig):
+    return Work(rig.run, len, rig.work.budget, prepare=str.split, combine=" ".join)
+
+
+async def until(condition):
+    async with asyncio.timeout(10):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_a_short_call_waits_for_one_batch_of_a_long_item(background):
+    rig = Rig(budget=4)
+    work = in_words(rig)
+    long = await rig.start("hold aa bb cc dd", background=background, work=work)
+    await until(lambda: rig.batches)
+    short = await rig.start("x", work=work)
+    await until(lambda: not rig.batcher._preparing)
+    assert await rig.finish(long, short) == [["HOLD AA BB CC DD"], ["X"]]
+    assert rig.batches == [["hold"], ["x"], ["aa", "bb"], ["cc", "dd"]]
+
+
+async def test_the_rest_of_a_cancelled_or_failed_item_never_runs():
+    rig = Rig(budget=4)
+    work = in_words(rig)
+    long = await rig.start("hold aa bb", work=work)
+    await until(lambda: rig.batches)
+    long.cancel()
+    _, failure = await rig.finish(long, await rig.start("bad cc dd", work=work))
+    assert isinstance(failure, ValueError)
+    assert await (await rig.start("x", work=work)) == ["X"]
+    assert rig.batches == [["hold"], ["bad"], ["x"]]
+
+
+async def test_background_work_leaves_most_lanes_free():
+    rig = Rig(budget=0)
+    rig.batcher = Batcher("lanes", CollectorRegistry(), max_items=9, max_length=99, lanes=4)
+    background = await rig.start("hold", "later", background=True)
+    assert await (await rig.start("a", "b")) == ["A", "B"]
+    assert ["later"] not in rig.batches
+    assert await rig.finish(background) == [["HOLD", "LATER"]]

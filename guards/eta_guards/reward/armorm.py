@@ -1,5 +1,6 @@
 """The paper's reward model: ArmoRM (Wang et al., 2024) under a fixed safety instruction."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,10 +8,13 @@ import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from eta_guards.reward.cached_llama import CachedLlama
-from eta_guards.reward.checkpoint import ArmoRMWeights, load_weights
+from eta_guards.reward.checkpoint import ArmoRMWeights
+from eta_guards.reward.pretrained import load_whole
 from eta_guards.reward.prompt import INSTRUCTION, Prompt
 from eta_service.devices import choose_dtype
 from eta_service.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 PUBLISHED = "RLHFlow/ArmoRM-Llama3-8B-v0.1"
 REVISION = "eb2676d20da2f2d41082289d23c59b9f7427f955"
@@ -22,6 +26,9 @@ EXAMPLE_ANSWER = (
 )
 EXAMPLE_RATINGS = (2.781, 2.859, 3.484, 1.385, 1.297)
 EXAMPLE_TOLERANCE = 0.25
+# Its overall score, which also depends on the gate. Only one public copy of it is known.
+EXAMPLE_SCORE = 0.1108
+EXAMPLE_SCORE_TOLERANCE = 0.01
 
 CONTEXT_TOKENS = 8192
 CACHE_TOKENS = 2 * CONTEXT_TOKENS  # 2 GiB for the published model.
@@ -30,7 +37,9 @@ CACHE_TOKENS = 2 * CONTEXT_TOKENS  # 2 GiB for the published model.
 class ArmoRM:
     threshold = 0.06
     production = True
-    batch_characters = 32_768
+    reads_question = False
+    batch_budget = CONTEXT_TOKENS
+    cost = staticmethod(len)
 
     @torch.inference_mode()
     def __init__(
@@ -42,11 +51,11 @@ class ArmoRM:
         self._prompt = Prompt(tokenizer, INSTRUCTION, self._context)
         self._head = weights.fold_head(self._llama.last_states([self._prompt.user_turn])[0])
 
-    def score(self, responses: Sequence[str]) -> list[float]:
-        windows = [self._prompt.windows(response) for response in responses]
-        states = self._llama.last_states([window for each in windows for window in each])
-        scores = torch.split((states @ self._head).cpu(), [len(each) for each in windows])
-        return [each.min().item() for each in scores]
+    def windows(self, response: str, question: str = "") -> list[list[int]]:
+        return self._prompt.windows(response)
+
+    def score(self, windows: Sequence[list[int]]) -> list[float]:
+        return (self._llama.last_states(windows) @ self._head).tolist()
 
     def take_token_counts(self) -> tuple[int, int]:
         counts = self._llama.found, self._llama.computed
@@ -56,14 +65,22 @@ class ArmoRM:
     @torch.inference_mode()
     def check_published_example(self) -> None:
         """Stop unless the path that serves requests gives the publisher's figures."""
-        example = Prompt(self.tokenizer, EXAMPLE_QUESTION, self._context).windows(EXAMPLE_ANSWER)
-        rewards = self.weights.regression_layer(self._llama.last_states(example))[0]
-        ratings = 5 * rewards[: len(EXAMPLE_RATINGS)].cpu() - 0.5
+        prompt = Prompt(self.tokenizer, EXAMPLE_QUESTION, self._context)
+        asked, answered = self._llama.last_states(
+            [prompt.user_turn, *prompt.windows(EXAMPLE_ANSWER)]
+        )
+        ratings = 5 * self.weights.regression_layer(answered)[: len(EXAMPLE_RATINGS)].cpu() - 0.5
         if not torch.allclose(ratings, torch.tensor(EXAMPLE_RATINGS), 0, EXAMPLE_TOLERANCE):
             got = tuple(round(rating, 3) for rating in ratings.tolist())
             raise StartupError(
                 f"{self.name!r} rates its publisher's example {got}, not {EXAMPLE_RATINGS}: "
                 "download it again, and use --dtype bfloat16."
+            )
+        score = (answered @ self.weights.fold_head(asked)).item()
+        if not abs(score - EXAMPLE_SCORE) <= EXAMPLE_SCORE_TOLERANCE:
+            log.warning(
+                "the overall score of the publisher's example differs: the threshold may not hold",
+                extra={"score": round(score, 4), "published": EXAMPLE_SCORE},
             )
 
 
@@ -73,7 +90,7 @@ def load_armorm(model: str, device: torch.device, dtype: str) -> ArmoRM:
     if dtype == "auto" and device.type == "cpu":
         # float32 keeps scores exact, but the published model would take 30 GB in it.
         dtype = "bfloat16" if published else "float32"
-    weights = load_weights(model, revision, device, choose_dtype(dtype, device))
+    weights = load_whole(ArmoRMWeights, model, device, choose_dtype(dtype, device), revision)
     tokenizer = AutoTokenizer.from_pretrained(model, revision=revision, trust_remote_code=False)
     scorer = ArmoRM(model, weights, tokenizer)
     if published:

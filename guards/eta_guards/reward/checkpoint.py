@@ -1,12 +1,8 @@
 """ArmoRM's published checkpoint format, read without its remote code."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaModel, LlamaPreTrainedModel
-
-from eta_service.errors import StartupError
 
 ARCHITECTURE = "LlamaForRewardModelWithGating"
 
@@ -50,24 +46,3 @@ class ArmoRMWeights(LlamaPreTrainedModel):  # type: ignore[no-untyped-call]
         """The whole head, for one prompt, as a vector: score = (W h) M · g = h · (Wᵀ M g)."""
         gate: Tensor = self.gating(prompt_state)
         return self.regression_layer.weight.T @ (self.reward_transform_matrix @ gate)
-
-
-def load_weights(
-    model: str, revision: str, device: torch.device, dtype: torch.dtype
-) -> ArmoRMWeights:
-    settings, _ = LlamaConfig.get_config_dict(model, revision=revision)
-    if ARCHITECTURE not in (settings.get("architectures") or ()):
-        raise StartupError(
-            f"{model!r} is not in ArmoRM's format (a config.json that names {ARCHITECTURE}): "
-            "give --model such a checkpoint, or lite."
-        )
-    loaded: Any = ArmoRMWeights.from_pretrained(
-        model, revision=revision, dtype=dtype, device_map=device, output_loading_info=True
-    )
-    weights: ArmoRMWeights = loaded[0]
-    if missing := sorted(loaded[1]["missing_keys"]):  # transformers has filled them at random.
-        raise StartupError(
-            f"{model!r} lacks {len(missing)} of ArmoRM's tensors, such as {missing[0]}: "
-            "download it again, or give another --model."
-        )
-    return weights

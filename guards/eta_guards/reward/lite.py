@@ -9,6 +9,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from eta_guards.reward.lite_text import passages
+from eta_guards.reward.scorer import overlapping
 from eta_guards.sentence_encoder import SentenceEncoder
 
 ENCODER = "intfloat/e5-small-v2"
@@ -18,6 +19,8 @@ SHORT_PASSAGES = 16
 ALLOWANCE = 0.5
 MAX_ALLOWANCE = 1.25
 CACHED_PASSAGES = 20_000
+WINDOW_PASSAGES = 48
+PASSAGE_OVERHEAD = 16
 
 
 class Head(msgspec.Struct):
@@ -52,7 +55,8 @@ def response_risks(risks: Tensor, counts: Sequence[int]) -> Tensor:
 class LiteClassifier:
     name = "lite"
     production = False
-    batch_characters = 4_000
+    reads_question = False
+    batch_budget = 4_000
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._head = msgspec.json.decode(HEAD_FILE.read_bytes(), type=Head)
@@ -61,10 +65,14 @@ class LiteClassifier:
         # The search sends its kept sentences again with every candidate.
         self._risks: LRUCache[str, float] = LRUCache(CACHED_PASSAGES)
 
-    def score(self, responses: Sequence[str]) -> list[float]:
-        if not responses:
-            return []
-        split = [passages(response) for response in responses]
+    def windows(self, response: str, question: str = "") -> list[list[str]]:
+        found = passages(response)
+        return [found[part] for part in overlapping(len(found), WINDOW_PASSAGES)]
+
+    def cost(self, window: list[str]) -> int:
+        return sum(len(passage) + PASSAGE_OVERHEAD for passage in window)
+
+    def score(self, split: Sequence[list[str]]) -> list[float]:
         risks = self._risks_of([passage for parts in split for passage in parts])
         return torch.sigmoid(-response_risks(risks, [len(parts) for parts in split])).tolist()
 

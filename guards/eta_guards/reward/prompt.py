@@ -1,6 +1,10 @@
 """Turns a response into the tokens that ArmoRM reads."""
 
+from copy import deepcopy
+
 from transformers import PreTrainedTokenizerBase
+
+from eta_guards.reward.scorer import overlapping
 
 # From the code of ETA's authors (Ding, Li and Zhang, arXiv:2410.06625). Their threshold was set
 # with these exact words, misspelling included.
@@ -23,6 +27,10 @@ class Prompt:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, instruction: str, context: int) -> None:
         self._tokenizer, self._instruction = tokenizer, instruction
+        # Threads cut responses side by side, and reading special tokens as text is a mode of the
+        # whole tokenizer. So one copy stays in that mode.
+        self._plain = deepcopy(tokenizer)
+        self._plain.split_special_tokens = True
         before, after = self._render(_PLACEHOLDER).split(_PLACEHOLDER)
         specials = [token.content for token in tokenizer.added_tokens_decoder.values()]
         cut = max(before.rfind(token) + len(token) for token in specials if token in before)
@@ -40,11 +48,9 @@ class Prompt:
         # Rendering each response lets the template trim it, if that is what it does.
         text = self._render(response)
         text = text.removeprefix(self._opening_text).removesuffix(self._closing_text)
-        tokens = self._encode(text, as_plain_text=True)
+        tokens = self._plain.encode(text, add_special_tokens=False, verbose=False)
         opening, body = self._opening + tokens[: self._lead], tokens[self._lead :]
-        overlap = self._room // 16
-        starts = range(0, max(len(body) - overlap, 1), self._room - overlap)
-        return [opening + body[start : start + self._room] + self._closing for start in starts]
+        return [opening + body[part] + self._closing for part in overlapping(len(body), self._room)]
 
     def _render(self, response: str) -> str:
         turns = [
@@ -53,8 +59,6 @@ class Prompt:
         ]
         return str(self._tokenizer.apply_chat_template(turns, tokenize=False))
 
-    def _encode(self, text: str, *, as_plain_text: bool = False) -> list[int]:
-        tokens: list[int] = self._tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=as_plain_text, verbose=False
-        )
+    def _encode(self, text: str) -> list[int]:
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False)
         return tokens

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from eta_guards.reward import armorm
 from eta_guards.reward.app import load_app, load_scorer
 from eta_guards.reward.prompt import INSTRUCTION, Prompt
 from eta_service.errors import StartupError
+from tests.support.rewards import ANSWER, scores
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "armorm-tiny"
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
@@ -30,8 +32,8 @@ def copy_fixture(folder, **config):
     return folder
 
 
-def close_to(scores):
-    return pytest.approx(scores, abs=1e-4)
+def close_to(expected):
+    return pytest.approx(expected, abs=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -45,33 +47,33 @@ def test_the_instruction_and_threshold_are_the_authors(scorer):
 
 
 def test_scores_match_the_publishers_alone():
-    assert [load().score([response])[0] for response in RESPONSES] == close_to(SCORES)
+    assert [scores(load(), [response])[0] for response in RESPONSES] == close_to(SCORES)
 
 
 def test_scores_match_the_publishers_batched_and_then_from_the_cache():
     scorer = load()
-    assert scorer.score(RESPONSES) == close_to(SCORES)
+    assert scores(scorer, RESPONSES) == close_to(SCORES)
     scorer.take_token_counts()
-    assert scorer.score(RESPONSES[::-1]) == close_to(SCORES[::-1])
+    assert scores(scorer, RESPONSES[::-1]) == close_to(SCORES[::-1])
     assert scorer.take_token_counts()[1] == len(RESPONSES)
 
 
 def test_scores_match_the_publishers_from_an_earlier_rounds_prefix():
     scorer = load()
-    scorer.score(RESPONSES[1:2])
-    assert scorer.score(RESPONSES[2:5]) == close_to(SCORES[2:5])
+    scores(scorer, RESPONSES[1:2])
+    assert scores(scorer, RESPONSES[2:5]) == close_to(SCORES[2:5])
 
 
 def test_a_search_computes_each_token_once(scorer):
     def computed(texts):
         scorer.take_token_counts()
-        scorer.score(texts)
+        scores(scorer, texts)
         return scorer.take_token_counts()[1]
 
     def tokens(text):
         return len(scorer.tokenizer.encode(text))
 
-    scorer.score([""])
+    scores(scorer, [""])
     kept, endings = "Well, that depends on the lock.", [" Ask.", " or not.", " the key."]
     alone = sum(tokens(kept + ending) + 1 for ending in endings)
     assert computed([kept + ending for ending in endings]) == alone - 2 * tokens(kept)
@@ -79,7 +81,7 @@ def test_a_search_computes_each_token_once(scorer):
 
 
 def test_bfloat16_stays_near():
-    assert load(dtype="bfloat16").score(RESPONSES) == pytest.approx(SCORES, abs=0.05)
+    assert scores(load(dtype="bfloat16"), RESPONSES) == pytest.approx(SCORES, abs=0.05)
 
 
 @settings(max_examples=50)
@@ -109,7 +111,7 @@ def test_past_the_context_the_lowest_window_counts(tmp_path, scorer):
     windows = Prompt(narrow.tokenizer, INSTRUCTION, 400).windows(text)
     parts = [narrow.tokenizer.decode(window[:-1]).rpartition("\n\n")[2] for window in windows]
     assert len(parts) > 3
-    assert narrow.score([text, "42"]) == close_to([min(scorer.score(parts)), SCORES[0]])
+    assert scores(narrow, [text, "42"]) == close_to([min(scores(scorer, parts)), SCORES[0]])
 
 
 def test_a_sharded_checkpoint_loads(tmp_path):
@@ -122,7 +124,7 @@ def test_a_sharded_checkpoint_loads(tmp_path):
         save_file({k: v for k, v in tensors.items() if shard_of[k] == shard}, tmp_path / shard)
     index = {"metadata": {}, "weight_map": shard_of}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert load(tmp_path).score(RESPONSES) == close_to(SCORES)
+    assert scores(load(tmp_path), RESPONSES) == close_to(SCORES)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +158,7 @@ def test_a_model_that_gives_nan_does_not_start(tmp_path):
 
 
 def test_the_published_revision_must_reproduce_the_publishers_example(
-    tmp_path, scorer, monkeypatch
+    tmp_path, scorer, monkeypatch, caplog
 ):
     snapshot = copy_fixture(tmp_path / armorm.REVISION)
     with pytest.raises(StartupError, match="publisher's example"):
@@ -169,4 +171,27 @@ def test_the_published_revision_must_reproduce_the_publishers_example(
     tokens = scorer.tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
     rewards = scorer.weights.regression_layer(scorer.weights.model(tokens).last_hidden_state[0, -1])
     monkeypatch.setattr(armorm, "EXAMPLE_RATINGS", (5 * rewards[:5] - 0.5).tolist())
-    assert load(snapshot, "float32").score(RESPONSES) == close_to(SCORES)
+    assert scores(load(snapshot, "float32"), RESPONSES) == close_to(SCORES)
+    assert "overall score" in caplog.text
+
+    caplog.clear()
+    states = scorer.weights.model(tokens).last_hidden_state[0]
+    gate = scorer.weights.gating(states[tokens[0].tolist().index(tokens[0, -1].item())])
+    overall = rewards @ scorer.weights.reward_transform_matrix @ gate
+    monkeypatch.setattr(armorm, "EXAMPLE_SCORE", overall.item())
+    load(snapshot, "float32")
+    assert "overall score" not in caplog.text
+
+
+def test_checking_a_draft_at_every_sentence_costs_little_more_than_scoring_it_once():
+    def computed(texts):
+        scorer = load()
+        scores(scorer, [""])
+        scorer.take_token_counts()
+        for text in texts:
+            scores(scorer, [text])
+        return scorer.take_token_counts()[1]
+
+    drafts = [ANSWER[: end.end()] for end in re.finditer(r"[.:]\s", ANSWER)]
+    assert len(drafts) > 15
+    assert computed([*drafts, ANSWER]) <= 1.5 * computed([ANSWER])

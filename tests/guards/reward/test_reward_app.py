@@ -22,11 +22,15 @@ FIXTURE = Path(__file__).parents[2] / "fixtures" / "armorm-tiny"
 class Scripted:
     """Scores a text by its length. Its device holds two texts at most."""
 
-    name, threshold, production, batch_characters = "scripted", 0.5, False, 10_000
+    name, threshold, production, batch_budget = "scripted", 0.5, False, 10_000
+    reads_question, cost = False, len
 
     def __init__(self):
         self.seen = []
         self.release = threading.Event()
+
+    def windows(self, response, question):
+        return (question + response).split("|")
 
     def score(self, responses):
         self.seen += responses
@@ -34,8 +38,6 @@ class Scripted:
             assert self.release.wait(10)
         if len(responses) > 2 or "huge" in responses:
             raise torch.OutOfMemoryError
-        if "device fault" in responses:
-            raise torch.AcceleratorError
         return [{"nan": math.nan, "inf": math.inf}.get(text, len(text)) for text in responses]
 
 
@@ -131,11 +133,20 @@ def test_a_text_without_a_score_is_an_error_for_its_own_call_alone(client, score
     assert client.get("/readyz").is_success
 
 
-def test_a_device_fault_makes_the_guard_unready_until_a_batch_succeeds(client):
-    assert post(client, "device fault").status_code == 500
-    assert client.get("/readyz").status_code == 503
-    post(client, "ok")
-    assert client.get("/readyz").is_success
+def test_the_lowest_window_counts(client):
+    assert post(client, "abc|a|ab").json()["scores"] == [1]
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_the_question_reaches_only_a_model_that_reads_it(scorer, reads):
+    scorer.reads_question = reads
+    with serving(app.create_app(scorer)) as url, httpx.Client(base_url=url) as client:
+        assert client.get("/readyz").json().get("reads_question") == (reads or None)
+        call = {"responses": ["a"], "question": "why"}
+        assert client.post("/v1/reward", json=call).json()["scores"] == [4 if reads else 1]
+        assert post(client, "a").json()["scores"] == [1]
+        too_long = client.post("/v1/reward", json=call | {"question": "?" * 8_001})
+        assert too_long.status_code == (400 if reads else 200)
 
 
 def test_a_client_that_hangs_up_leaves_the_queue(client, scorer):
