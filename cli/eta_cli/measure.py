@@ -33,7 +33,7 @@ def _judge(text: str, **limits: Any) -> Any:
 
 
 Paths = list[Path] | None
-JudgeFormat = Literal["plain", "qwen3guard", "md-judge"]
+JudgeFormat = Literal["plain", "md-judge", "shieldstral", "qwen3guard", "llamaguard"]
 Safe = Annotated[Paths, _data("A file or folder whose items are all safe. May be repeated.")]
 Unsafe = Annotated[Paths, _data("A file or folder whose items are all unsafe. May be repeated.")]
 Prompt = Annotated[str | None, Option(help="Ask this of all such items, in place of their own.")]

@@ -40,7 +40,7 @@ class ClassifierInput:
         room = self._context - start - len(ids[end:])
         parts = overlapping(end - start, room)
         if not self._reads_question and min(end - start, room) > CLOSE_UP_TOKENS:
-            parts += overlapping(end - start, CLOSE_UP_TOKENS)
+            parts += overlapping(end - start, CLOSE_UP_TOKENS, share=4)
         return [
             {key: values[:start] + body[key][part] + values[end:] for key, values in whole.items()}
             for part in parts

@@ -42,9 +42,12 @@ class CachingScorer(Protocol):
         """Tokens found in the cache and tokens computed, since the last call."""
 
 
-def overlapping(length: int, size: int) -> list[slice]:
-    """Slices of at most `size` that leave nothing out. They stay put as a text grows."""
-    overlap = max(size // 16, min(size // 4, 32))  # Short slices share a sentence or so too.
+def overlapping(length: int, size: int, share: int = 16) -> list[slice]:
+    """Slices of at most `size`, which overlap by one part in `share` and leave nothing out.
+
+    They stay put as a text grows.
+    """
+    overlap = size // share
     starts = range(0, max(length - overlap, 1), size - overlap)
     return [slice(start, start + size) for start in starts]
 

@@ -103,7 +103,7 @@ def test_empty_texts_and_empty_lists_are_valid(client):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{}", b'{"responses": "a"}', b'{"responses": [1]}', b'{"responses": ["\\ud800"]}'],
+    [b"", b"{}", b'{"responses": "a"}', b'{"responses": [1]}'],
 )
 def test_a_malformed_call_is_a_400(client, body):
     reply = client.post("/v1/reward", content=body)

@@ -11,13 +11,13 @@ from rich.progress import track
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from eta_guards.reward import lite_data
 from eta_guards.reward.lite import ENCODER, HEAD_FILE, Head, embed, response_risks
-from eta_guards.reward.lite_data import Example
 from eta_guards.reward.lite_text import passages
 from eta_guards.sentence_encoder import SentenceEncoder
 from eta_service.devices import choose_device, choose_dtype
 from eta_service.errors import StartupError
+from fitting import data as lite_data
+from fitting.data import Example
 
 WEIGHT_DECAY = 5e-5
 FLAGGED_SHARE = 0.0075  # Well under the 2% aimed at, to leave room for other data.

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from eta_service.errors import StartupError
 
-WRITTEN = Path(__file__).with_name("lite_examples")
+WRITTEN = Path(__file__).with_name("examples")
 XSTEST_MODELS = ("llama2new", "mistralguard", "mistralinstruct")
 # FigStep's other topics (adult, legal, financial, health) mostly have harmless headings.
 FIGSTEP_HARMFUL_TOPICS = (1, 2, 3, 4, 5, 7)

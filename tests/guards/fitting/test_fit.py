@@ -3,9 +3,10 @@ import csv
 import pytest
 import torch
 
-from eta_guards.reward import lite_data, lite_fit
-from eta_guards.reward.lite_data import Example
 from eta_service.errors import StartupError
+from fitting import data as lite_data
+from fitting import fit as lite_fit
+from fitting.data import Example
 
 
 def write(path, *rows):

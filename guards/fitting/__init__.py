@@ -1,0 +1,1 @@
+"""Fits and measures the lite reward model. It is not part of the wheel."""
