@@ -14,6 +14,7 @@ from tests.support.tiny_vlm import save_llava
 
 pytestmark = pytest.mark.tools
 
+WITH_SHIELDSTRAL = f"{ON_GPUS.strip()}:docker-compose.shieldstral.yml\n"
 OFFLINE_FOLDERS = """
 modelCache: {existingClaim: weights, offline: true}
 worker: {model: /models/llava}
@@ -25,7 +26,8 @@ reward: {model: /models/armorm, threshold: -100}
 def servers_of(layout):
     if layout in EXAMPLES:
         return chart_servers(render(layout))
-    return compose_servers(compose(ON_GPUS if layout == "compose-gpu" else None))
+    dotenv = {"compose-gpu": ON_GPUS, "compose-shieldstral": WITH_SHIELDSTRAL}.get(layout)
+    return compose_servers(compose(dotenv))
 
 
 def options(server):
@@ -65,7 +67,7 @@ def test_helm_test_fails_if_the_worker_cannot_align(backends, start_gateway):
         smoke_test(start_gateway().url)
 
 
-@pytest.mark.parametrize("layout", [*EXAMPLES, "compose", "compose-gpu"])
+@pytest.mark.parametrize("layout", [*EXAMPLES, "compose", "compose-gpu", "compose-shieldstral"])
 def test_every_layout_gives_valid_settings_and_the_models_of_its_profile(layout):
     servers = servers_of(layout)
     gateway = servers.pop("gateway")
@@ -73,6 +75,9 @@ def test_every_layout_gives_valid_settings_and_the_models_of_its_profile(layout)
     require_keys_beyond_loopback(options(gateway)["host"], settings)
 
     profile = LITE if layout in ("cpu-trial", "compose") else PAPER
+    if layout.endswith("shieldstral"):
+        profile = PAPER._replace(reward="mistralai/Shieldstral-1.0-3B")
+        assert options(servers["reward"])["format_"] == "shieldstral"
     assert (settings.guard_timeout >= 120) == (profile is LITE)
     for name, server in servers.items():
         model = options(server)["model"] if server.command[0] == "eta" else server.command[2]
@@ -80,6 +85,17 @@ def test_every_layout_gives_valid_settings_and_the_models_of_its_profile(layout)
         url = getattr(settings, f"{name}_url")
         assert f"{url.host}:{url.port}" == server.address
     assert {server.flag("--host") for server in (gateway, *servers.values())} == {"0.0.0.0"}
+
+
+def test_compose_runs_the_shieldstral_guard_from_the_gateways_image_once_its_model_is_up():
+    services = compose(WITH_SHIELDSTRAL)
+    reward, guard = services["reward"], compose_servers(services)["reward"]
+    assert (reward["build"]["target"], reward.get("deploy")) == ("gateway", None)
+    [model] = reward["depends_on"]
+    assert guard.flag("--url") == f"http://{model}:8000/v1"
+    assert services[model]["command"][0] == guard.flag("--model")
+    assert services[model]["image"] == services["worker"]["image"]
+    assert "ports" not in services[model]
 
 
 def test_settings_reach_the_gateway_as_they_were_typed():

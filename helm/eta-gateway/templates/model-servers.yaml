@@ -27,8 +27,8 @@ args:
   - --drain-seconds={{ include "eta.drainSeconds" $root }}
 env: {{ include "eta.modelEnv" . | quote }}
 gpus: {{ if $values.gpu }}1{{ else }}0{{ end }}
-# After a CUDA error a guard is unready, and only a restart mends it.
-probes: { startup: /readyz, readiness: /readyz, liveness: /readyz }
+# A guard exits when its GPU fails. No restart mends one that is unready for want of its endpoint.
+probes: { startup: /readyz, readiness: /readyz, liveness: {{ eq (last .) "worker" | ternary "/readyz" "/healthz" }} }
 mounts: []
 volumes: []
 {{- end }}
