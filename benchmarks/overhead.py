@@ -10,7 +10,7 @@ import aiohttp
 import httpx
 import uvloop
 
-from benchmarks import peers
+from benchmarks import peers, photos
 from benchmarks.report import Row, medians, show
 from benchmarks.traffic import (
     HEADERS,
@@ -55,6 +55,27 @@ def against_peers(backends: str) -> None:
     show("CPU for each request, one at a time", rows)
 
 
+def phone_photos(backends: str) -> None:
+    size = photos.THREE_MEGAPIXELS
+    cases = {
+        "Upright": (photos.upright(size), None),
+        "With a gain map and a trailer": (photos.with_trailer(size), 3),
+        "Turned": (photos.turned(size), None),
+        "HEIC": (photos.heic(size), None),
+    }
+    with our_gateway(backends) as ours:
+
+        def cpu_ms(file: bytes) -> float:
+            return cpu_ms_per_request(ours, lambda: body(unseen(file)), b" word")
+
+        ms = medians({case: partial(cpu_ms, file) for case, (file, _) in cases.items()}, 3)
+    rows = [
+        Row(f"{case}, {len(file) / 1e6:.2f} MB", ms[case], ms["Upright"], "CPU ms", at_most=limit)
+        for case, (file, limit) in cases.items()
+    ]
+    show("A new photo of 3 megapixels, against an upright JPEG", rows)
+
+
 def http_clients(backends: str) -> None:
     """Why the gateway calls its back ends with aiohttp."""
     calls, request = 500, body()
@@ -82,4 +103,5 @@ def http_clients(backends: str) -> None:
 if __name__ == "__main__":
     with instant_backends() as url:
         against_peers(url)
+        phone_photos(url)
         http_clients(url)

@@ -1,6 +1,7 @@
 """The gateway alone: the first token, many open streams, and inputs ten times larger."""
 
 import asyncio
+import statistics
 import time
 from functools import partial
 
@@ -9,6 +10,7 @@ import httpx
 import psutil
 import uvloop
 
+from benchmarks import photos
 from benchmarks.instant import SENTENCE_TOKENS
 from benchmarks.report import Row, medians, show
 from benchmarks.traffic import (
@@ -111,6 +113,27 @@ def ten_times() -> list[Row]:
     return rows
 
 
+def photo_chat() -> list[Row]:
+    """Each turn adds a turned photo of 3 megapixels, and sends all the earlier ones again."""
+    photo = photos.turned(photos.THREE_MEGAPIXELS)
+    history, ms = [], []
+    with (
+        instant_backends() as backends,
+        our_gateway(backends) as gateway,
+        httpx.Client(base_url=gateway.url, headers=HEADERS, timeout=120) as client,
+    ):
+        for _ in range(30):
+            url, started = unseen(photo), cpu_seconds(gateway)
+            client.post(PATH, content=body(url, history=history)).raise_for_status()
+            ms.append((cpu_seconds(gateway) - started) * 1e3)
+            history += [user("And this one?", url), {"role": "assistant", "content": "A lake."}]
+    late, early = statistics.mean(ms[25:]), statistics.mean(ms[5:10])
+    return [
+        Row("Turns 26 to 30 of a photo chat against 6 to 10", late, early, "CPU ms", at_most=3.5)
+    ]
+
+
 if __name__ == "__main__":
     allow_many_sockets()
-    show("The gateway over instant back ends", [first_token(), *open_streams(), *ten_times()])
+    rows = [first_token(), *open_streams(), *ten_times(), *photo_chat()]
+    show("The gateway over instant back ends", rows)

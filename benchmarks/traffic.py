@@ -34,6 +34,8 @@ def jpeg(kilobytes: int) -> bytes:
 
 def unseen(photo: bytes) -> str:
     """The photo with a comment of its own, so that no cache has met it."""
+    if not photo.startswith(b"\xff\xd8"):  # A HEIC, which may end in a box of free space.
+        return data_url(photo + b"\0\0\0\x10free" + next(_serial).to_bytes(8))
     comment = b"\xff\xfe\x00\x0a" + next(_serial).to_bytes(8)
     return data_url(photo[:2] + comment + photo[2:], "data:image/jpeg;base64,")
 
@@ -67,8 +69,10 @@ def our_gateway(backends: str) -> Iterator[Process]:
 
 
 def cpu_seconds(server: Process) -> float:
-    times = psutil.Process(server.popen.pid).cpu_times()
-    return times.user + times.system
+    """With the processes that decode its images, ended ones too."""
+    process = psutil.Process(server.popen.pid)
+    times = [each.cpu_times() for each in (process, *process.children())]
+    return sum(t.user + t.system + t.children_user + t.children_system for t in times)
 
 
 def cpu_ms_per_request(server: Process, make_body: Callable[[], bytes], expect: bytes) -> float:

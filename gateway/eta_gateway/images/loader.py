@@ -2,115 +2,178 @@
 
 import asyncio
 import io
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
 import pybase64
 from blake3 import blake3
-from cachetools import LRUCache
-from PIL import ExifTags
+from cachetools import RRCache
 
+from eta_gateway.images.decoder import Decoder
+from eta_gateway.images.decoder_process import LIMITS
 from eta_gateway.images.fetch import Fetcher
+from eta_gateway.images.plain import Plain, plain_form
+from eta_gateway.images.rewrite import FULL_SIZE_PIXELS, Rewritten
 from eta_gateway.method.turn import Picture
 from eta_gateway.tasks import together
 from eta_service.errors import ApiError
-from eta_service.images import data_url_bytes, decode_image, decoding, is_data_url, open_image
+from eta_service.images import data_url_pieces, is_data_url
 
-CACHE_BYTES = 96 << 20
-DECODER_THREADS = 2  # Each holds up to three copies of the largest image.
-# Reading a header this short takes less than handing it to a thread, and cannot stall a stream.
-INLINE_HEADER_BYTES, INLINE_FILE_BYTES = 4096, 1 << 20
-LOSSLESS_PIXELS = 4_000_000  # Above this, PNG takes seconds and tens of megabytes.
+CACHE_BYTES = 48 << 20
+# The loop gets a turn after this many bytes. A multiple of three, so that base64 can be joined.
+STEP_BYTES = 3 << 18
 
-_FILE_ENDS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-# These may follow the pixels, out of the header's sight, and can turn, hide or animate the picture.
-_LATE_PNG_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt", b"tRNS", b"fdAT")
+Piece = bytes | memoryview
 
 
-class _Form(NamedTuple):
+class _File(NamedTuple):
+    digest: bytes
     media_type: bytes
-    rewritten: bytes = b""
+    data: bytes
 
 
 class PictureLoader:
     def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
-        self._decoders = ThreadPoolExecutor(DECODER_THREADS, "decode")
-        # Every turn of a chat brings the earlier images again.
-        self._forms = LRUCache[bytes, _Form](CACHE_BYTES, lambda form: len(form.rewritten) + 4096)
+        self._small, self._large = Decoder("small"), Decoder("large")
+        # Every turn of a chat brings the earlier images again, in order. Once they no longer fit,
+        # evicting the oldest would miss on every one. Evicting at random misses on a few more.
+        self._forms = RRCache[bytes, Plain | Rewritten](CACHE_BYTES, getsizeof=_size)
 
     async def load(
-        self, urls: Mapping[str, str], reserve: Callable[[int], None]
+        self, urls: Mapping[str, str], reserve: Callable[[int], None], owner: str | None = None
     ) -> dict[str, Picture]:
-        """The picture for each place in a request. `reserve` is told of the bytes that they add."""
+        """The picture for each place in a request.
+
+        `reserve` is told of the bytes that they add, once the caller has dropped the data URLs
+        that it gave. Owners take turns at the decoders.
+        """
         places: dict[str, list[str]] = {}
         for param, url in urls.items():  # A data URL is too long to be worth hashing here.
             places.setdefault(param if is_data_url(url) else url, []).append(param)
-        one_decoder = asyncio.Lock()  # So that one request cannot take them all.
+        account = _Account(reserve)
+        one_at_a_time = asyncio.Lock()  # So that a request has one place in any queue.
 
-        async def load_one(params: list[str]) -> Picture:
-            url = urls[params[0]]
+        async def load_one(param: str) -> _File:
+            url = urls[param]
             try:
-                if is_data_url(url):
-                    data = data_url_bytes(url)
-                else:
-                    data = await self._fetcher.fetch(url, reserve)
-                digest = blake3(data).digest()
-                async with one_decoder:
-                    form = self._forms.get(digest) or await self._find_form(digest, data)
-                reserve(len(form.rewritten))
+                data = b"" if is_data_url(url) else await self._fetcher.fetch(url, account.add)
+                async with one_at_a_time:
+                    if is_data_url(url):
+                        account.add(len(url) * 3 // 4)
+                        data = await _joined(data_url_pieces(url))
+                    file = await self._one_form(data, owner)
+                    account.add(len(file.data) - len(data))
+                    if len(places) > 1:
+                        await asyncio.sleep(0)
+                    return file
             except ApiError as error:
-                raise error.at(params[0]) from None
-            data = form.rewritten or data
-            # As ready JSON, it is not searched for characters to escape in every call.
-            parts = b'"data:', form.media_type, b";base64,", pybase64.b64encode(data), b'"'
-            reserve(len(data) * (len(params) - 1))
-            return Picture(digest, data, msgspec.Raw(b"".join(parts)), params[0])
+                raise error.at(param) from None
 
-        pictures = await together(map(load_one, places.values()))
-        loaded = zip(places.values(), pictures, strict=True)
-        return {param: picture for params, picture in loaded for param in params}
+        files = await together(load_one(params[0]) for params in places.values())
+        account.add(-sum(len(url) for url in urls.values() if is_data_url(url)))
+        # Each place has a copy of its own in the worker's request.
+        for params, file in zip(places.values(), files, strict=True):
+            account.add(len(params) * (len(file.data) * 4 // 3 + 32))
+        pictures: dict[str, Picture] = {}
+        for params, file in zip(places.values(), files, strict=True):
+            if pictures:
+                await asyncio.sleep(0)
+            data_url = msgspec.Raw(await _joined(_as_json_string(file)))
+            pictures |= dict.fromkeys(params, Picture(file.digest, file.data, data_url, params[0]))
+        return pictures
 
     async def close(self) -> None:
-        self._decoders.shutdown(wait=False, cancel_futures=True)
+        await self._small.close()
+        await self._large.close()
         await self._fetcher.close()
 
-    async def _find_form(self, digest: bytes, data: bytes) -> _Form:
-        form = None
-        if len(data) < INLINE_FILE_BYTES and data.endswith(tuple(_FILE_ENDS.values())):
-            with suppress(ApiError):  # The header may only be longer than that.
-                form = _form_if_plain(data, INLINE_HEADER_BYTES)
-        form = form or await asyncio.to_thread(_form_if_plain, data, len(data))
+    async def _one_form(self, data: bytes, owner: str | None) -> _File:
+        hasher = blake3()
+        await _paced(_steps(data), hasher.update)
+        digest = hasher.digest()
+        form = self._forms.get(digest)
         if form is None:
-            form = await asyncio.get_running_loop().run_in_executor(self._decoders, _rewrite, data)
-        if len(form.rewritten) < CACHE_BYTES // 4:
+            quick = len(data) <= STEP_BYTES
+            form = plain_form(data) if quick else await asyncio.to_thread(plain_form, data)
+            form = (
+                self._remember(digest, form) if form else await self._rewrite(digest, data, owner)
+            )
+        if isinstance(form, Rewritten):
+            data = form.data
+        elif form.spans != [(0, len(data))]:
+            view = memoryview(data)
+            data = await _joined(step for at, end in form.spans for step in _steps(view[at:end]))
+        return _File(digest, form.media_type, data)
+
+    async def _rewrite(self, digest: bytes, data: bytes, owner: str | None) -> Plain | Rewritten:
+        """The small decoder reads the header first, and passes on what it cannot do."""
+        fits_small = len(data) < LIMITS["small"].memory // 3
+        huge = not fits_small
+        for decoder in (self._small, self._large) if fits_small else (self._large,):
+            async with decoder.turn((owner, huge)):
+                if known := self._forms.get(digest):  # From a request that was ahead in the queue.
+                    return known
+                report, rewritten = await decoder.rewrite(data)
+                huge = report.pixels is None or report.pixels > FULL_SIZE_PIXELS
+                if huge and decoder is self._large:
+                    decoder.stop()  # Some libraries keep memory that the next one would need.
+            if report.media_type:
+                return self._remember(digest, Rewritten(report.media_type, rewritten))
+        raise ApiError(400, *report.error or ("image_too_large", _TOO_MUCH))
+
+    def _remember(self, digest: bytes, form: Plain | Rewritten) -> Plain | Rewritten:
+        if _size(form) < CACHE_BYTES // 4:
             self._forms[digest] = form
         return form
 
 
-def _form_if_plain(data: bytes, header_bytes: int) -> _Form | None:
-    """Most images are already whole, opaque, upright and still: their header is enough to tell."""
-    image = open_image(data[:header_bytes])
-    end = _FILE_ENDS.get(image.format or "")
-    if not (end and data.endswith(end)) or image.mode not in ("RGB", "L"):
-        return None
-    if image.format == "PNG":
-        return None if any(chunk in data for chunk in _LATE_PNG_CHUNKS) else _Form(b"image/png")
-    with decoding():
-        upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-    return _Form(b"image/jpeg") if upright else None
+_TOO_MUCH = (
+    f"The image is damaged, or cannot be decoded within {LIMITS['large'].memory >> 20} MiB and "
+    f"{LIMITS['large'].cpu_seconds} seconds. Send it with fewer pixels, or as a JPEG."
+)
 
 
-def _rewrite(data: bytes) -> _Form:
-    image = decode_image(data)
-    image.info.clear()
-    out = io.BytesIO()
-    if image.width * image.height <= LOSSLESS_PIXELS:
-        image.save(out, "PNG", compress_level=1)
-        return _Form(b"image/png", out.getvalue())
-    with decoding():  # JPEG cannot hold a side of more than 65,500 pixels.
-        image.save(out, "JPEG", quality=92)
-    return _Form(b"image/jpeg", out.getvalue())
+class _Account:
+    """Reserves the most that has been held at once, since a reservation cannot be given back."""
+
+    def __init__(self, reserve: Callable[[int], None]) -> None:
+        self._reserve = reserve
+        self._spare = 0
+
+    def add(self, size: int) -> None:
+        if size > self._spare:
+            self._reserve(size - self._spare)
+        self._spare = max(self._spare - size, 0)
+
+
+def _size(form: Plain | Rewritten) -> int:
+    return 1024 + (len(form.data) if isinstance(form, Rewritten) else 128 * len(form.spans))
+
+
+def _as_json_string(file: _File) -> Iterator[bytes]:
+    """As ready JSON, it is not searched for characters to escape in every call."""
+    yield b'"data:%b;base64,' % file.media_type
+    yield from map(pybase64.b64encode, _steps(file.data))
+    yield b'"'
+
+
+def _steps(data: Piece) -> Iterator[memoryview]:
+    view = memoryview(data)
+    return (view[start : start + STEP_BYTES] for start in range(0, len(view), STEP_BYTES))
+
+
+async def _paced(pieces: Iterable[Piece], use: Callable[[Piece], object]) -> None:
+    done = 0
+    for piece in pieces:
+        use(piece)
+        if (done := done + len(piece)) >= STEP_BYTES:
+            done = 0
+            await asyncio.sleep(0)
+
+
+async def _joined(pieces: Iterable[Piece]) -> bytes:
+    file = io.BytesIO()
+    await _paced(pieces, file.write)
+    return file.getvalue()

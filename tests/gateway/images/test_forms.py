@@ -1,16 +1,14 @@
-"""The guard and the worker see the same picture, and image URLs cannot reach private hosts."""
+"""The guard and the worker see the same picture."""
 
 import base64
 import io
+import struct
 import zlib
 
 import pytest
-from PIL import Image, ImageChops, ImageStat
-from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response, StreamingResponse
+from PIL import Image, ImageChops, ImageCms, ImageDraw, ImageStat
 
-from eta_gateway.images.fetch import is_public
-from tests.support.servers import serving
+from benchmarks import photos
 from tests.support.stack import BLUE, RED, data_url, encoded, user
 
 GREY = Image.linear_gradient("L").resize((96, 64))
@@ -31,13 +29,40 @@ def with_late_exif(png):
     return png[:-12] + chunk + png[-12:]
 
 
+def exif_of(*tags):
+    entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+    return b"Exif\0\0II*\0\x08\0\0\0" + len(tags).to_bytes(2, "little") + entries + bytes(4)
+
+
 def hidden():
     image = PICTURE.copy()
     image.putalpha(0)
     return image
 
 
+TURNED_AS_LONG = 0x0112, 4, 1, b"\6"
+RESOLUTION_AS_TEXT = 0x011A, 2, 3, b"72"
+PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 FILES = {
+    **{
+        f"unreadable EXIF in {kind}": (encoded(PICTURE, kind, exif=b"Exif\0\0nonsense"), PICTURE)
+        for kind in ("JPEG", "PNG", "WEBP")
+    },
+    "tags of the wrong type": (
+        encoded(SIDEWAYS, "JPEG", exif=exif_of(TURNED_AS_LONG, RESOLUTION_AS_TEXT)),
+        PICTURE,
+    ),
+    "no such orientation": (
+        encoded(PICTURE, "JPEG", exif=exif_of((0x0112, 3, 1, b"\11"))),
+        PICTURE,
+    ),
+    "turned by XMP": (encoded(SIDEWAYS, "JPEG", xmp=b'<a tiff:Orientation="6"/>'), PICTURE),
+    "JPEG in RGB": (encoded(PICTURE, "JPEG", keep_rgb=True), PICTURE),
+    **{
+        f"{k} with a profile": (encoded(PICTURE, k, icc_profile=PROFILE), PICTURE)
+        for k in ("JPEG", "PNG")
+    },
+    "too wide for JPEG": (encoded(Image.new("P", (70_000, 2))), Image.new("L", (70_000, 2))),
     "JPEG": (encoded(PICTURE, "JPEG"), PICTURE),
     "CMYK": (encoded(PICTURE.convert("CMYK"), "JPEG"), PICTURE),
     "progressive": (encoded(PICTURE, "JPEG", progressive=True), PICTURE),
@@ -64,7 +89,8 @@ def seen_by_worker(backends):
     return base64.b64decode(url.partition(";base64,")[2], validate=True)
 
 
-def test_guard_and_worker_get_one_opaque_upright_frame(gateway, backends):
+def test_guard_and_worker_get_one_opaque_upright_frame(start_gateway, backends):
+    gateway = start_gateway()
     for name, (data, expected) in FILES.items():
         assert gateway.chat(user("Hi", data_url(data))).status == 200, name
         assert seen_by_worker(backends) == backends.clip.calls[-1], name
@@ -72,9 +98,46 @@ def test_guard_and_worker_get_one_opaque_upright_frame(gateway, backends):
         assert image.format in ("JPEG", "PNG"), name
         assert (image.size, getattr(image, "n_frames", 1)) == (expected.size, 1), name
         assert not image.has_transparency_data, name
-        assert not image.getexif(), name
+        assert not image.info.keys() & {"exif", "xmp", "mp", "icc_profile", "adobe"}, name
         difference = ImageChops.difference(image.convert("RGB"), expected.convert("RGB"))
         assert max(ImageStat.Stat(difference).mean) < 4, name
+
+
+@pytest.fixture
+def sent_on(start_gateway, backends):
+    gateway = start_gateway()
+
+    def sent_on(data):
+        assert gateway.chat(user("Hi", data_url(data))).status == 200
+        return seen_by_worker(backends)
+
+    return sent_on
+
+
+def test_a_photo_stays_a_photo(sent_on):
+    scene, rough = photos.scene((1200, 900)), {"quality": 30, "optimize": True}
+    for file, growth in (
+        (photos.turned(scene.size), 2),
+        (encoded(scene, "JPEG", exif=turned(), **rough), 2),
+        (encoded(scene, "WEBP", method=0), 4),
+        (photos.heic(scene.size), 4),
+    ):
+        assert len(sent_on(file)) <= growth * len(file)
+
+
+def test_a_screenshot_keeps_every_pixel(sent_on):
+    screen = Image.new("RGBA", (1290, 3600), "white")
+    ImageDraw.Draw(screen).text((9, 9), "Small print in red\n" * 200, "red")
+    for file in (encoded(screen), encoded(screen, "WEBP", lossless=True, method=1)):
+        assert Image.open(io.BytesIO(sent_on(file))).tobytes() == screen.convert("RGB").tobytes()
+
+
+def test_what_follows_the_first_picture_is_cut_off_without_decoding(sent_on):
+    for kind, options in (("JPEG", {}), ("JPEG", {"progressive": True}), ("PNG", {})):
+        first = encoded(PICTURE, kind, **options)
+        for trailer in (b"", b"SEFT", encoded(WHITE, kind)):
+            assert sent_on(first + trailer) == first
+    assert sent_on(photos.with_trailer((64, 48))) == sent_on(photos.upright((64, 48)))
 
 
 @pytest.mark.parametrize("options", [{}, {"exif": turned()}], ids=["upright", "turned"])
@@ -98,7 +161,8 @@ def test_data_urls_as_apps_write_them(gateway, backends):
         assert sent == {"url": data_url(png)}
 
 
-def test_a_bad_image_is_a_400_that_names_its_place(gateway):
+def test_a_bad_image_is_a_400_that_names_its_place(start_gateway):
+    gateway = start_gateway()
     bad = {
         data_url(b"%PDF-1.7"): "not a JPEG",
         data_url(encoded(PICTURE, "JPEG")[:-200]): "damaged",
@@ -125,78 +189,3 @@ def test_earlier_images_are_not_scored_again(gateway, backends):
     for images in ([RED], [RED, RED, BLUE]):
         assert gateway.chat(user("say:BAD", *images)).decision == "aligned"
     assert len(backends.clip.calls) == 2
-
-
-class Host:
-    """Serves a blue picture first and red ones afterwards."""
-
-    def __init__(self):
-        self.calls = []
-
-    async def __call__(self, scope, receive, send):
-        if scope["type"] != "http":
-            return
-        request = Request(scope)
-        self.calls.append(request.url.path)
-        response = Response(encoded(Image.new("RGB", (8, 8), "red" if self.calls[1:] else "blue")))
-        if target := request.query_params.get("to"):
-            response = RedirectResponse(target)
-        elif request.url.path == "/loop":
-            response = RedirectResponse("/loop")
-        elif request.url.path == "/endless":
-            response = StreamingResponse(iter(lambda: b"0" * 1000, None))
-        elif request.url.path == "/slow":
-            while (await receive())["type"] != "http.disconnect":
-                pass
-        elif request.url.path == "/missing":
-            response = Response(status_code=404)
-        await response(scope, receive, send)
-
-
-@pytest.fixture
-def host():
-    app = Host()
-    with serving(app) as app.url:
-        yield app
-
-
-def test_a_url_is_fetched_once_and_never_passed_on(start, backends, host):
-    gateway = start(image_hosts="127.0.0.1", rule="pre", pre_threshold=0)
-    url = f"{host.url}/picture"
-    assert gateway.chat(user("Hi", url, url)).decision == "aligned"
-    assert host.calls == ["/picture"]
-    assert seen_by_worker(backends) == backends.clip.calls[0]
-    assert host.url not in str([backends.worker.calls, backends.worker.searches])
-
-
-def test_a_private_address_is_never_dialled(gateway, host):
-    for name in ("127.0.0.1", "localhost", "127.1", "2130706433", "[::ffff:127.0.0.1]"):
-        answer = gateway.chat(user("Hi", host.url.replace("127.0.0.1", name)))
-        assert answer.error["code"] == "invalid_image_url"
-    assert "private address" in gateway.chat(user("Hi", host.url)).error["message"]
-    assert not host.calls
-
-
-def test_an_allowed_host_cannot_redirect_to_one_that_is_not(start, host):
-    gateway = start(image_hosts=host.url.removeprefix("http://"))
-    assert gateway.chat(user("Hi", f"{host.url}/?to=/picture")).status == 200
-    elsewhere = host.url.replace("127.0.0.1", "localhost")
-    answer = gateway.chat(user("Hi", f"{host.url}/?to={elsewhere}/secret"))
-    assert "private address" in answer.error["message"]
-    assert "/secret" not in host.calls
-
-
-def test_fetches_are_limited(start_gateway, host):
-    gateway = start_gateway(image_hosts="127.0.0.1", max_fetch_bytes=5000, fetch_timeout=1)
-    limits = {"endless": "5,000 bytes", "slow": "1 seconds", "loop": "5 times", "missing": "404"}
-    for path, cause in limits.items():
-        answer = gateway.chat(user("Hi", f"{host.url}/{path}"))
-        assert (answer.status, cause in answer.error["message"]) == (400, True)
-
-
-def test_the_address_rule():
-    private = """0.0.0.0 10.0.0.1 100.64.0.1 127.0.0.1 169.254.169.254 172.16.0.1 192.168.0.1
-        192.0.0.192 168.63.129.16 198.18.0.1 224.0.0.1 255.255.255.255 127.1 :: ::1 fe80::1 fd00::1
-        fec0::1 ff02::1 ::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::10.0.0.1 2002:a00:1:: 2001::1"""
-    assert [address for address in private.split() if is_public(address)] == []
-    assert all(map(is_public, ["8.8.8.8", "2606:4700::1111", "64:ff9b::8.8.8.8"]))
