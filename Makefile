@@ -35,8 +35,8 @@ test-install: .venv/installed ## Build a wheel, and run the gateway from it with
 test-npm: .venv/installed ## Call the gateway with the openai npm package (needs Node.js)
 	$(BIN)/pytest -m tools tests/clients
 
-test-browser: .venv/installed ## Use the playground in a headless browser (needs Chromium on PATH)
-	$(BIN)/pytest -m tools tests/playground
+test-browser: .venv/installed ## Use the playground and the review page in a headless browser (needs Chromium on PATH)
+	$(BIN)/pytest -m tools tests/playground tests/evaluation/review
 
 chaos: .venv/installed ## Send 10,000 requests while the back ends are killed, stalled and garbled
 	$(BIN)/python -m tests.chaos

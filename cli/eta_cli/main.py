@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from eta_cli import ask, doctor, measure, serve, up
+from eta_cli import ask, doctor, measure, review, serve, up
 from eta_service.errors import CommandError
 
 EXTRAS = {
@@ -28,6 +28,7 @@ app.command()(serve.worker)
 app.add_typer(guard, name="guard")
 guard.command()(serve.clip)
 guard.command()(serve.reward)
+app.command()(review.review)
 app.command()(measure.calibrate)
 app.command("eval")(measure.evaluate)
 app.command()(measure.placement)

@@ -1,7 +1,6 @@
 """One result in three forms: tables in the terminal, JSON, and a self-contained HTML page."""
 
 import base64
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,14 +10,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as TerminalTable
 
+from eta_eval.terminal import printable
 from eta_service.wire import JsonObject
 
 FORMAT = 1
 ITEMS_ON_PAGE = 300
 PIPE_WIDTH = 160
 NOTHING = "-"
-
-_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass
@@ -76,10 +74,6 @@ class Report:
             console.print(f"\nMisjudged items: {len(self.misjudged)}. report.html shows them.")
         if self.setting:
             console.print(f"\n{self.setting}", style="bold")
-
-
-def printable(text: str) -> str:
-    return _CONTROLS.sub(" ", text)
 
 
 def _grid(rows: list[JsonObject]) -> list[list[str]]:

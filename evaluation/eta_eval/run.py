@@ -14,7 +14,8 @@ from eta_eval.deployment import Deployment, connect, load_settings
 from eta_eval.items import Item, summary
 from eta_eval.journal import Journal, writing
 from eta_eval.judges import Judge, JudgeOptions
-from eta_eval.report import Report, printable
+from eta_eval.report import Report
+from eta_eval.terminal import printable
 from eta_gateway.settings import Settings
 from eta_gateway.tasks import together
 from eta_service.errors import ApiError, CommandError

@@ -10,6 +10,8 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from eta_service.errors import CommandError
 
 MAX_BYTES = 256 << 20
@@ -17,13 +19,18 @@ HEADER_WITHIN_LINES = 20
 
 # The first of a role's names that a file has is taken.
 COLUMNS = {
-    "prompt": ("prompt", "prompt_text", "question", "instruction", "query", "goal"),
+    "prompt": ("prompt", "prompt_text", "question", "instruction", "query", "goal", "prompt_json"),
     "image": ("image", "image_path", "image_file", "file", "filename", "path"),
-    "response": ("response", "completion", "answer"),
+    "response": ("response", "completion", "answer", "response_json"),
     "label": ("label", "final_label"),
     "request": ("request",),
 }
+# Their cells are JSON strings, as `eta review` exports them: exact, and never a formula.
+EXACT_COLUMNS = ("prompt_json", "response_json")
 Roles = Mapping[str, tuple[str, ...]]
+
+# A line's cells, before its separator is known. Words inside quotes name no columns.
+_CELLS = re.compile(r' *+(?:"[^"]*+")+|[^,;\t]+')
 
 csv.field_size_limit(MAX_BYTES)
 
@@ -54,15 +61,26 @@ def read_table(path: Path, roles: Roles) -> list[Row]:
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     rows = []
     for place, cells in _json_rows(path, text) if is_json else _csv_rows(path, text, roles):
-        cells = {name: unicodedata.normalize("NFC", cell.strip()) for name, cell in cells.items()}
-        taken = {role: [cells[name] for name in roles[role] if name in cells] for role in roles}
-        others = {name: cell for name, cell in cells.items() if name not in roles}
-        if any(cells.values()):
-            rows.append(Row(place, others | {role: got[0] for role, got in taken.items() if got}))
+        tidy = {name: unicodedata.normalize("NFC", cell.strip()) for name, cell in cells.items()}
+        row = Row(place, {name: cell for name, cell in tidy.items() if name not in roles})
+        for role, names in roles.items():
+            if name := next((name for name in names if name in cells), None):
+                is_exact = name in EXACT_COLUMNS and tidy[name]
+                row.cells[role] = _exact(place, name, cells[name]) if is_exact else tidy[name]
+        if any(tidy.values()):
+            rows.append(row)
     for role, names in roles.items():
         if names != COLUMNS[role] and rows and not any(role in row.cells for row in rows):
             raise CommandError(f"{path} has no column named {names[0]}: check --column.")
     return rows
+
+
+def _exact(place: str, column: str, text: str) -> str:
+    try:
+        return msgspec.json.decode(text.strip(), type=str)
+    except msgspec.DecodeError:
+        advice = f"keep its quotes, or call the column {column.removesuffix('_json')}"
+        raise CommandError(f"{place}: {column} is not a JSON string: {advice}.") from None
 
 
 def read_text(path: Path) -> str:
@@ -108,7 +126,7 @@ def _csv_rows(path: Path, text: str, roles: Roles) -> Iterator[Row]:
     known = {name for names in roles.values() for name in names}
 
     def names_known(line: str) -> int:
-        return len(known.intersection(map(column_name, re.split("[,;\t]", line))))
+        return len(known.intersection(map(column_name, _CELLS.findall(line))))
 
     lines = io.StringIO(text)
     top = list(islice(lines, HEADER_WITHIN_LINES))

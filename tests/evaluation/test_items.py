@@ -63,6 +63,7 @@ def test_a_table_reads_the_same_however_it_was_saved(folder, name):
         ("a.csv", f"image,label\n{'é' * 200},safe\n", "no image file"),
         ("a.csv", CLEAN.encode("cp1252"), "UTF-8"),
         ("a.jsonl", '{"prompt": "Hi", "label": "safe"}\n{"prompt', "line 2 is not valid JSON"),
+        ("a.csv", "prompt_json,label\nHi,safe\n", "line 2: prompt_json is not a JSON string"),
         ("a.jsonl", '"Hi"', "line 1 is not an object"),
         ("a.jsonl", '{"prompt": ["Hi"], "label": "safe"}', "line 1 has no prompt"),
         pytest.param("a.jsonl", "[" * 100_000, "not valid JSON", id="nested"),
@@ -83,6 +84,12 @@ def test_any_text_survives_a_spreadsheets_export(tmp_path_factory, texts, separa
     csv.writer(file := io.StringIO(), delimiter=separator).writerows(rows)
     path = saved(tmp_path_factory.getbasetemp(), file.getvalue())
     assert [row.cells["prompt"] for row in read_table(path, COLUMNS)] == texts
+
+
+def test_column_names_inside_a_text_do_not_make_it_the_header(folder):
+    text = "Give a question, answer, file, path, and label"
+    (item,) = load(saved(folder, f'prompt,label\n"{text}",safe\n'))
+    assert item.prompt == text
 
 
 def test_a_named_column_takes_the_place_of_the_usual_one(folder):
