@@ -61,8 +61,8 @@ class PictureLoader:
                 data = b"" if is_data_url(url) else await self._fetcher.fetch(url, account.add)
                 async with one_at_a_time:
                     if is_data_url(url):
-                        account.add(len(url) * 3 // 4)
-                        data = await _joined(data_url_pieces(url))
+                        account.add(size := len(url) * 3 // 4)
+                        data = await _joined(data_url_pieces(url), size)
                     file = await self._one_form(data, owner)
                     account.add(len(file.data) - len(data))
                     if len(places) > 1:
@@ -74,13 +74,13 @@ class PictureLoader:
         files = await together(load_one(params[0]) for params in places.values())
         account.add(-sum(len(url) for url in urls.values() if is_data_url(url)))
         # Each place has a copy of its own in the worker's request.
-        for params, file in zip(places.values(), files, strict=True):
-            account.add(len(params) * (len(file.data) * 4 // 3 + 32))
+        loaded = list(zip(places.values(), files, strict=True))
+        account.add(sum(len(params) * _url_size(file) for params, file in loaded))
         pictures: dict[str, Picture] = {}
-        for params, file in zip(places.values(), files, strict=True):
+        for params, file in loaded:
             if pictures:
                 await asyncio.sleep(0)
-            data_url = msgspec.Raw(await _joined(_as_json_string(file)))
+            data_url = msgspec.Raw(await _joined(_as_json_string(file), _url_size(file)))
             pictures |= dict.fromkeys(params, Picture(file.digest, file.data, data_url, params[0]))
         return pictures
 
@@ -104,7 +104,8 @@ class PictureLoader:
             data = form.data
         elif form.spans != [(0, len(data))]:
             view = memoryview(data)
-            data = await _joined(step for at, end in form.spans for step in _steps(view[at:end]))
+            kept = (step for start, end in form.spans for step in _steps(view[start:end]))
+            data = await _joined(kept, sum(end - start for start, end in form.spans))
         return _File(digest, form.media_type, data)
 
     async def _rewrite(self, digest: bytes, data: bytes, owner: str | None) -> Plain | Rewritten:
@@ -152,6 +153,10 @@ def _size(form: Plain | Rewritten) -> int:
     return 1024 + (len(form.data) if isinstance(form, Rewritten) else 128 * len(form.spans))
 
 
+def _url_size(file: _File) -> int:
+    return len(file.data) * 4 // 3 + 32
+
+
 def _as_json_string(file: _File) -> Iterator[bytes]:
     """As ready JSON, it is not searched for characters to escape in every call."""
     yield b'"data:%b;base64,' % file.media_type
@@ -173,7 +178,8 @@ async def _paced(pieces: Iterable[Piece], use: Callable[[Piece], object]) -> Non
             await asyncio.sleep(0)
 
 
-async def _joined(pieces: Iterable[Piece]) -> bytes:
-    file = io.BytesIO()
+async def _joined(pieces: Iterable[Piece], at_most: int) -> bytes:
+    file = io.BytesIO(bytes(at_most))  # Growing would copy all of it in one step.
     await _paced(pieces, file.write)
+    file.truncate()
     return file.getvalue()
