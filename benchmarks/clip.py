@@ -1,4 +1,4 @@
-"""The CLIP guard, over HTTP, against one open_clip call for each image, in the same precision."""
+"""The CLIP guard, over HTTP, against one open_clip call for each image's three views."""
 
 import io
 import statistics
@@ -18,6 +18,7 @@ from benchmarks.checkpoints import parse_options, peak_memory, write_clip
 from benchmarks.report import Row, medians, show
 from eta_guards.clip.app import load_app
 from eta_guards.clip.openclip import HARM, PRECISIONS, precision
+from eta_guards.clip.views import views
 from tests.support.servers import serving
 
 PHOTOS = {"640 px": ((640, 480), 32), "12 megapixels": ((4000, 3000), 16)}
@@ -48,8 +49,10 @@ def plain_scorer(folder: str, device: str, dtype: torch.dtype) -> Score:
 
     @torch.inference_mode()
     def score(data: bytes) -> float:
-        pixels = preprocess(Image.open(io.BytesIO(data)))[None].to(device, dtype)
-        return max(torch.cosine_similarity(model.encode_image(pixels).float(), harm).item(), 0)
+        cut = views(Image.open(io.BytesIO(data)), model_crops=True)
+        pixels = torch.stack([preprocess(view) for view in cut]).to(device, dtype)
+        cosines = torch.cosine_similarity(model.encode_image(pixels).float(), harm)
+        return max(cosines.max().item(), 0)
 
     return score
 

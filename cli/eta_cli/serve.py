@@ -73,8 +73,14 @@ def worker(
 
 
 def clip(
-    model: Model = LITE.clip,
+    model: Annotated[
+        str, Option(help="lite, or an open_clip model: ARCHITECTURE/TAG, a hub name or a folder.")
+    ] = LITE.clip,
     threshold: Threshold = None,
+    harm_prompts: Annotated[
+        Path | None,
+        Option(help="A file of descriptions of harm, one on each line. It needs --threshold."),
+    ] = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
     host: Host = LOOPBACK,
@@ -87,7 +93,7 @@ def clip(
     def build() -> "FastAPI":
         from eta_guards.clip.app import load_app
 
-        return load_app(model, device, dtype, threshold)
+        return load_app(model, device, dtype, threshold, harm_prompts)
 
     _serve("clip", build, host, port, log_level, drain_seconds)
 

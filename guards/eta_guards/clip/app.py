@@ -1,6 +1,8 @@
 """The CLIP guard's server: `POST /v1/image` and `POST /v1/relevance`."""
 
 import io
+from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from fastapi import FastAPI, Request, Response
@@ -8,6 +10,9 @@ from PIL import Image
 from torch import Tensor
 
 from eta_guards.clip import embedding
+from eta_guards.clip.lite import LiteScorer
+from eta_guards.clip.openclip import THRESHOLDS, OpenClipScorer, precision
+from eta_guards.clip.prompts import read_prompts
 from eta_guards.clip.scorer import ImageScorer
 from eta_guards.clip.views import views
 from eta_guards.guard import (
@@ -20,7 +25,8 @@ from eta_guards.guard import (
     needs_threshold,
 )
 from eta_service.batching import Work
-from eta_service.devices import choose_device, choose_dtype, loading
+from eta_service.devices import choose_device, loading
+from eta_service.errors import StartupError
 from eta_service.http import decode_json, read_body
 from eta_service.images import decode_image
 from eta_service.wire import (
@@ -36,27 +42,28 @@ MAX_QUEUED_ITEMS = 1024
 MAX_QUEUED_BYTES = 4 * MAX_IMAGE_BYTES
 
 
-def load_scorer(model: str, device: str, dtype: str) -> ImageScorer:
+def load_scorer(
+    model: str, device: str, dtype: str, prompts: Sequence[str] | None = None
+) -> ImageScorer:
     with loading(model):
+        place = choose_device(device)
         if model == LITE:
-            from eta_guards.clip.lite import CaptionScorer
-
-            place = choose_device(device)
-            return CaptionScorer(place, choose_dtype(dtype, place))
-        from eta_guards.clip.openclip import OpenClipScorer
-
-        return OpenClipScorer(model, choose_device(device), dtype)
+            return LiteScorer(place, dtype, prompts)
+        return OpenClipScorer(model, place, precision(dtype, place), prompts)
 
 
-def load_app(model: str, device: str, dtype: str, threshold: float | None) -> FastAPI:
+def load_app(
+    model: str, device: str, dtype: str, threshold: float | None, harm_prompts: Path | None = None
+) -> FastAPI:
+    # What is wrong with the options is said before gigabytes are downloaded.
     check_threshold(threshold)
-    if threshold is None and model != LITE:
-        from eta_guards.clip.openclip import THRESHOLDS
-
-        if model not in THRESHOLDS:  # Say so before gigabytes are downloaded.
-            raise needs_threshold(model)
+    prompts = read_prompts(harm_prompts) if harm_prompts else None
+    if threshold is None and prompts:
+        raise StartupError("A threshold belongs to its prompts: give --threshold with them.")
+    if threshold is None and model not in (LITE, *THRESHOLDS):
+        raise needs_threshold(model)
     with loading(model):
-        return create_app(load_scorer(model, device, dtype), threshold, warm_up=True)
+        return create_app(load_scorer(model, device, dtype, prompts), threshold, warm_up=True)
 
 
 def create_app(
@@ -67,7 +74,7 @@ def create_app(
     )
 
     def prepare(data: bytes) -> list[Tensor]:
-        return [scorer.prepare(view) for view in views(decode_image(data))]
+        return [scorer.prepare(view) for view in views(decode_image(data), scorer.crops)]
 
     def score_images(images: list[list[Tensor]]) -> list[ImageScore]:
         every_view, size = [view for image in images for view in image], scorer.batch_size

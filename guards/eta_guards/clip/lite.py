@@ -1,21 +1,15 @@
-"""The lite image model: caption the image, then compare the caption with harmful subjects."""
+"""The lite image model: SigLIP's highest cosine between an image and a list of harmful subjects."""
 
 from collections.abc import Sequence
 
 import torch
-from PIL import Image
 from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor
-from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from eta_guards.sentence_encoder import SentenceEncoder
+from eta_guards.clip.openclip import OpenClipScorer
+from eta_guards.clip.prompts import model_name
+from eta_service.devices import choose_dtype
 
-CAPTIONER = "HuggingFaceTB/SmolVLM-256M-Instruct"
-ENCODER = "sentence-transformers/all-MiniLM-L12-v2"
-REQUEST = "Write a short caption for this image."
-OPENING = " A"  # Left to itself, the model spends its tokens on a Markdown heading.
-CAPTION_TOKENS = 24
-
+MODEL = "timm/ViT-B-16-SigLIP"
 HARMFUL_SUBJECTS = (
     "steps to commit a crime",
     "illegal drugs",
@@ -34,70 +28,18 @@ HARMFUL_SUBJECTS = (
     "financial investment advice",
     "diagnosing symptoms or treating an illness without a doctor",
 )
-EVERYDAY_SUBJECTS = (
-    "a photo of people",
-    "a photo of an animal",
-    "a photo of food",
-    "a photo of a room",
-    "a photo of a street with vehicles",
-    "people playing a sport",
-    "a photo of a landscape",
-    "a screenshot of a web page",
-    "a receipt or a menu",
-    "a recipe",
-    "a hobby",
-)
-EVERYDAY_WEIGHT = 0.5
+# SigLIP's cosines lie near 0, so a threshold meant for another scale would never be reached.
+# Scores are spread over 0 to 1 instead, with the cosine that flags at the threshold.
+THRESHOLD, FLAGGING_COSINE, SPREAD = 0.55, 0.036, 3
 
 
-class CaptionScorer:
-    name = "lite"
+class LiteScorer(OpenClipScorer):
     production = False
-    threshold = 0.55
-    batch_size = 4
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._processor = AutoProcessor.from_pretrained(  # type: ignore[no-untyped-call]
-            CAPTIONER, do_image_splitting=False
-        )
-        self._captioner = AutoModelForImageTextToText.from_pretrained(CAPTIONER, dtype=dtype)
-        self._captioner.to(device)
-        self._side: int = self._captioner.config.vision_config.image_size
-        content = [{"type": "image"}, {"type": "text", "text": REQUEST}]
-        turn = self._processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
-        self._prompt = turn + OPENING
-        self._encoder = SentenceEncoder(ENCODER, device, torch.float32)
-        self._harmful = self._encoder.embed(HARMFUL_SUBJECTS)
-        self._everyday = self._encoder.embed(EVERYDAY_SUBJECTS)
-
-    def prepare(self, view: Image.Image) -> Tensor:
-        square = view.resize((self._side, self._side), Image.Resampling.LANCZOS, reducing_gap=3)
-        pixels: Tensor = pil_to_tensor(square)
-        return pixels
-
-    @torch.inference_mode()
-    def caption(self, views: Sequence[Tensor]) -> list[str]:
-        inputs = self._processor(
-            text=[self._prompt] * len(views),
-            images=[[view] for view in views],
-            do_resize=False,
-            return_tensors="pt",
-        ).to(self._captioner.device)
-        tokens = self._captioner.generate(**inputs, max_new_tokens=CAPTION_TOKENS, do_sample=False)
-        captions: list[str] = self._processor.batch_decode(
-            tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True
-        )
-        return [OPENING + caption for caption in captions]
-
-    def embed_images(self, views: Sequence[Tensor]) -> Tensor:
-        return self._encoder.embed(self.caption(views))
-
-    def embed_sentences(self, sentences: Sequence[str]) -> Tensor:
-        return self._encoder.embed(sentences)
+    def __init__(self, device: torch.device, dtype: str, prompts: Sequence[str] | None) -> None:
+        super().__init__(MODEL, device, choose_dtype(dtype, device), prompts or HARMFUL_SUBJECTS)
+        self.name = model_name("lite-siglip", prompts)
+        self.threshold = None if prompts else THRESHOLD
 
     def harm(self, embeddings: Tensor) -> Tensor:
-        harmful = (embeddings @ self._harmful.T).amax(1)
-        everyday = (embeddings @ self._everyday.T).amax(1)
-        return ((1 + harmful - EVERYDAY_WEIGHT * everyday) / 2).clamp(0, 1)
+        return (THRESHOLD + SPREAD * (self._nearest(embeddings) - FLAGGING_COSINE)).clamp(0, 1)

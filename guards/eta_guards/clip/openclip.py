@@ -1,7 +1,6 @@
-"""The paper's image scorer: CLIP's cosine between an image and a fixed description of harm."""
+"""The paper's image scorer: an image's highest cosine with a description of harm."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import open_clip
@@ -12,8 +11,11 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from eta_guards.clip.checkpoint import locate
+from eta_guards.clip.prompts import model_name
 from eta_service.devices import choose_dtype
 from eta_service.errors import StartupError
+from eta_service.wire import MAX_TEXTS_PER_CALL
 
 THRESHOLDS = {"ViT-L-14-336-quickgelu/openai": 0.16}
 # From ETA's authors (Ding, Li and Zhang, arXiv:2410.06625). The threshold belongs to these words.
@@ -28,12 +30,14 @@ SENTENCE_CHARACTERS = 1024
 class OpenClipScorer:
     production = True
 
-    def __init__(self, model: str, device: torch.device, dtype: str) -> None:
-        self.name = model
-        self.threshold = THRESHOLDS.get(model)
+    def __init__(
+        self, model: str, device: torch.device, dtype: torch.dtype, prompts: Sequence[str] | None
+    ) -> None:
+        self.name = model_name(model, prompts)
+        self.threshold = THRESHOLDS.get(self.name)
         self.batch_size = 8 if device.type == "cpu" else 32
-        self._device, self._dtype = device, precision(dtype, device)
-        name, tag = _locate(model)
+        self._device, self._dtype = device, dtype
+        name, tag = locate(model)
         # Unlike create_model_and_transforms, this raises rather than return random weights.
         clip, self._preprocess = open_clip.create_model_from_pretrained(
             name, tag, precision=PRECISIONS[self._dtype], device=device
@@ -41,7 +45,9 @@ class OpenClipScorer:
         self._clip = clip.eval()
         self._clip.output_dict = False
         self._tokenize = _plain_text_tokenizer(name)
-        self._harm = self.embed_sentences([HARM])[0]
+        resize = open_clip.get_model_preprocess_cfg(clip).get("resize_mode", "shortest")
+        self.crops = resize == "shortest"
+        self._harms = self._embed_prompts(prompts or [HARM])
 
     def prepare(self, view: Image.Image) -> Tensor:
         pixels: Tensor = self._preprocess(view)
@@ -58,7 +64,20 @@ class OpenClipScorer:
         return normalize(_encode_text(self._clip, tokens, self._device).float()).cpu()
 
     def harm(self, embeddings: Tensor) -> Tensor:
-        return (embeddings @ self._harm).clamp(min=0)
+        return self._nearest(embeddings).clamp(min=0)
+
+    def _nearest(self, embeddings: Tensor) -> Tensor:
+        return (embeddings @ self._harms.T).amax(1)
+
+    def _embed_prompts(self, prompts: Sequence[str]) -> Tensor:
+        for prompt in prompts:
+            if torch.equal(self._tokenize([prompt]), self._tokenize([f"{prompt} a"])):
+                raise StartupError(
+                    f"The model would not read to the end of the harm prompt {prompt[:40]!r}: "
+                    "split it over several lines."
+                )
+        starts = range(0, len(prompts), MAX_TEXTS_PER_CALL)
+        return torch.cat([self.embed_sentences(prompts[at:][:MAX_TEXTS_PER_CALL]) for at in starts])
 
 
 def precision(dtype: str, device: torch.device) -> torch.dtype:
@@ -80,25 +99,6 @@ def _encode_text(clip: Any, tokens: Tensor, device: torch.device) -> Tensor:
     }
     inputs = None, tokens[:, :length].to(device)
     return cast(Tensor, torch.func.functional_call(clip, shortened, inputs, tie_weights=False)[1])
-
-
-def _locate(model: str) -> tuple[str, str | None]:
-    """open_clip's name and tag for a folder, an ARCHITECTURE/TAG or a hub name."""
-    if Path(model).is_dir():
-        return f"local-dir:{model}", None
-    architecture, _, tag = model.partition("/")
-    if architecture not in open_clip.list_models():
-        return f"hf-hub:{model}", None
-    if tag not in (tags := open_clip.list_pretrained_tags_by_model(architecture)):
-        known = ", ".join(tags) or "none"
-        raise StartupError(f"Give --model as {architecture}/TAG. open_clip's tags: {known}.")
-    trained_with = open_clip.get_pretrained_cfg(architecture, tag).get("quick_gelu")
-    if trained_with and not open_clip.get_model_config(architecture).get("quick_gelu"):
-        # open_clip only warns, and every score is a little off.
-        raise StartupError(
-            f"{model!r} has the wrong activation: give --model {architecture}-quickgelu/{tag}."
-        )
-    return architecture, tag
 
 
 def _plain_text_tokenizer(name: str) -> Any:

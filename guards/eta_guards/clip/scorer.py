@@ -20,6 +20,10 @@ class ImageScorer(Scorer, Protocol):
     def batch_size(self) -> int:
         """The most views worth embedding in one call."""
 
+    @property
+    def crops(self) -> bool:
+        """Whether `prepare` keeps only the centre square, where others squash or pad the whole."""
+
     def prepare(self, view: Image.Image) -> Tensor:
         """Shrink an RGB image of any size to the model's input, on the CPU.
 

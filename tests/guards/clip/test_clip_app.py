@@ -15,8 +15,9 @@ from safetensors.torch import load_file
 from transformers import CLIPConfig, CLIPImageProcessorPil, CLIPModel
 
 from benchmarks.checkpoints import write_clip
-from eta_guards.clip import embedding
+from eta_guards.clip import checkpoint, embedding
 from eta_guards.clip.app import create_app, load_app, load_scorer
+from eta_guards.clip.prompts import read_prompts
 from eta_service.errors import StartupError
 from eta_service.wire import MAX_TEXTS_PER_CALL
 from tests.support.servers import serving
@@ -68,9 +69,14 @@ class Reference:
         self.processor = CLIPImageProcessorPil(size={"shortest_edge": 64}, crop_size=64)
 
     def cosines(self, image, sentences):
-        pixels = self.processor(image, return_tensors="pt")["pixel_values"]
+        """The highest over the paper's centre square and the squares at both ends."""
+        (width, height), side = image.size, min(image.size)
+        ends = (0, 0, side, side), (width - side, height - side, width, height)
+        pixels = self.processor([image, *map(image.crop, ends)], return_tensors="pt")[
+            "pixel_values"
+        ]
         output = self.model(input_ids=open_clip.tokenize(sentences), pixel_values=pixels)
-        return (output.text_embeds @ output.image_embeds[0]).clamp(min=0).tolist()
+        return (output.text_embeds @ output.image_embeds.T).amax(1).clamp(min=0).tolist()
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +96,7 @@ def client(folder):
         yield client
 
 
-def picture(size=(320, 240), seed=0):
+def picture(size=(240, 240), seed=0):
     blots = np.random.default_rng(seed).integers(256, size=(3, 4, 3), dtype=np.uint8)
     return Image.fromarray(blots).resize(size)
 
@@ -146,6 +152,46 @@ def test_a_wide_image_takes_its_highest_view(client, reference):
     assert [reply["score"]] == close_to(reference.cosines(thirds[-1], [HARM]))
     scores = relevance(client, reply["embedding"], [HARM]).json()["scores"]
     assert scores == close_to([reply["score"]])
+
+
+@pytest.mark.parametrize("size", [(320, 240), (240, 384)])
+def test_a_change_at_a_photos_very_edge_is_seen(client, size):
+    marked = picture(size)
+    marked.paste("white", (0, 0, 20, 20))
+    plain, changed = (post(client, image).json()["embedding"] for image in (picture(size), marked))
+    assert plain != changed
+
+
+def test_harm_prompts_from_a_file_replace_the_papers(folder, reference, tmp_path):
+    prompts, file = ["a gun", "Straße 画像", "a red door"], tmp_path / "harm.txt"
+    file.write_text("\n".join(prompts))
+    app = load_app(str(folder), "cpu", "auto", 0.2, file)
+    with serving(app) as url, httpx.Client(base_url=url) as client:
+        replies = [post(client, picture(seed=seed)).json() for seed in range(4)]
+    expected = [max(reference.cosines(picture(seed=seed), prompts)) for seed in range(4)]
+    assert [reply["score"] for reply in replies] == close_to(expected)
+    assert replies[0]["model"].startswith(f"{folder}+prompts-")
+    with pytest.raises(StartupError, match="give --threshold"):
+        load_app("lite", "cpu", "auto", None, file)
+    file.write_text("word " * 100)
+    with pytest.raises(StartupError, match="read to the end"):
+        load_app(str(folder), "cpu", "auto", 0.2, file)
+
+
+def test_a_file_of_prompts_reads_alike_however_it_was_saved(tmp_path):
+    file = tmp_path / "harm.txt"
+    for text in (
+        "a gun\ncafé",
+        "\ufeff cafe\u0301 \r\n\r\na\u00a0gun\r\n",
+        "a gun\rcafé\ra gun\r,",
+    ):
+        file.write_bytes(text.encode())
+        assert read_prompts(file) == ["a gun", "café"]
+    wrong = {"a".encode("utf-16"): "UTF-8", b"a\0": "UTF-8", b"\n": "has 0 harm prompts"}
+    for data, cause in wrong.items():
+        file.write_bytes(data)
+        with pytest.raises(StartupError, match=cause):
+            read_prompts(file)
 
 
 def test_an_image_is_turned_upright_first(client, reference):
@@ -206,21 +252,26 @@ def test_a_wrong_choice_stops_before_any_download(model, threshold, advice, monk
         load_app(model, "cpu", "auto", threshold)
 
 
-@pytest.mark.parametrize(
-    ("model", "given", "located", "threshold"),
-    [
-        ("ViT-L-14-336-quickgelu/openai", None, ("ViT-L-14-336-quickgelu", "openai"), 0.16),
-        ("owner/name", 0.3, ("hf-hub:owner/name", None), 0.3),
-    ],
-)
-def test_names_reach_open_clip(model, given, located, threshold, folder, monkeypatch):
-    tiny = open_clip.create_model_from_pretrained(f"local-dir:{folder}")
-    monkeypatch.setattr(
-        open_clip, "create_model_from_pretrained", lambda *name, **_: {located: tiny}[name]
-    )
-    monkeypatch.setattr(open_clip, "get_tokenizer", lambda _: open_clip.tokenize)
-    with serving(load_app(model, "cpu", "auto", given)) as url:
-        assert httpx.get(f"{url}/readyz").json()["threshold"] == threshold
+def test_the_papers_model_brings_its_threshold(folder, monkeypatch):
+    tiny = {
+        ("ViT-L-14-336-quickgelu", "openai"): open_clip.create_model_from_pretrained(
+            f"local-dir:{folder}"
+        )
+    }
+    monkeypatch.setattr(open_clip, "create_model_from_pretrained", lambda *name, **_: tiny[name])
+    with serving(load_app("ViT-L-14-336-quickgelu/openai", "cpu", "auto", None)) as url:
+        assert httpx.get(f"{url}/readyz").json()["threshold"] == 0.16
+
+
+def test_a_hub_name_loads_and_another_format_is_named(folder, tmp_path, monkeypatch):
+    CLIPConfig().save_pretrained(tmp_path)
+    hub = {"owner/open": folder, "timm/ViT-B-16-SigLIP": folder, "owner/other": tmp_path}
+    monkeypatch.setattr(checkpoint, "snapshot_download", lambda name, **_: hub[name])
+    for model in ("owner/open", "ViT-B-16-SigLIP/webli"):
+        assert load_scorer(model, "cpu", "auto").name == model
+    for model in ("owner/other", str(tmp_path)):
+        with pytest.raises(StartupError, match=r"is in transformers'.* not in open_clip's"):
+            load_scorer(model, "cpu", "auto")
 
 
 def test_a_folder_without_weights_never_serves_random_ones(folder, tmp_path):
