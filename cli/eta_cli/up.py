@@ -14,7 +14,7 @@ from eta_cli.ask import DEFAULT_URL
 from eta_cli.profiles import PROFILES
 from eta_cli.serve import LOOPBACK, Host, Port, SettingsFile
 
-# On a CPU the lite guard takes seconds for each image.
+# On a CPU the guards share their cores with the worker, and a chat may bring dozens of images.
 DEFAULTS = {"ETA_EXPOSE_SCORES": "true", "ETA_PLAYGROUND": "true", "ETA_GUARD_TIMEOUT": "120"}
 EXAMPLE = Path("examples/ordinary.jpg")
 
