@@ -17,8 +17,6 @@ from eta_service.devices import choose_device, choose_dtype, loading
 from eta_service.errors import ApiError, StartupError
 from eta_service.http import read_body
 from eta_service.wire import json_response
-from eta_worker.engine import Engine
-from eta_worker.reply import Reply
 from eta_worker.request import (
     ChatRequest,
     ImagePart,
@@ -27,6 +25,8 @@ from eta_worker.request import (
     TextPart,
     parse_request,
 )
+from eta_worker.response import GeneratingResponse
+from eta_worker.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +37,10 @@ TEMPLATES = {"llava-hf/llava-1.5-7b-hf": Path(__file__).with_name("llava-1.5.jin
 def load_app(model: str, device: str, dtype: str) -> FastAPI:
     torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, so for each token.
     with loading(model):
-        engine = Engine(*load_checkpoint(model, device, dtype))
-        engine.warm_up(_example())
-    log.info("model loaded", extra={"model": model, "reuses_prefixes": engine.reuses_prefixes})
-    return create_app(engine, model)
+        runner = ModelRunner(*load_checkpoint(model, device, dtype))
+        runner.warm_up(_example())
+    log.info("model loaded", extra={"model": model, "reuses_prefixes": runner.reuses_prefixes})
+    return create_app(runner, model)
 
 
 def load_checkpoint(name: str, device: str, dtype: str) -> tuple[Any, Any]:
@@ -64,16 +64,16 @@ def load_checkpoint(name: str, device: str, dtype: str) -> tuple[Any, Any]:
     return model, processor
 
 
-def create_app(engine: Engine, model: str) -> FastAPI:
+def create_app(runner: ModelRunner, model: str) -> FastAPI:
     app = create_base_app(
-        "ETA worker", engine.registry, lambda: (True, {"model": model}), unlogged={"/v1/models"}
+        "ETA worker", runner.registry, lambda: (True, {"model": model}), unlogged={"/v1/models"}
     )
     card = {
         "id": model,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "eta",
-        "max_model_len": engine.context,
+        "max_model_len": runner.context,
     }
 
     @app.get("/v1/models")
@@ -86,7 +86,7 @@ def create_app(engine: Engine, model: str) -> FastAPI:
         if request.model and request.model != model:
             message = f"The model {request.model!r} does not exist. This worker serves {model!r}."
             raise ApiError(404, "model_not_found", message, param="model")
-        return Reply(engine, request, model)
+        return GeneratingResponse(runner, request, model)
 
     return app
 

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from eta_service.errors import bad_request
 from eta_service.images import MAX_PIXELS, decode_image, open_image
-from eta_worker.completion import Completion
+from eta_worker.generation import Generation
 from eta_worker.prompt import Prompt
 
 MAX_IMAGES = 64
@@ -23,6 +23,7 @@ class GenericDecoder:
     def __init__(self, model: Any, processor: Any) -> None:
         self._model = model
         self._processor = processor
+        self.context: int = model.config.get_text_config().max_position_embeddings
         # The checkpoint's own sampling settings would apply on top of the request's.
         theirs = model.generation_config
         model.generation_config = GenerationConfig(  # type: ignore[no-untyped-call]
@@ -31,7 +32,11 @@ class GenericDecoder:
             use_cache=True,
         )
 
-    def run(self, prompt: Prompt, completion: Completion) -> None:
+    def step(self, generations: list[Generation]) -> None:
+        raise AssertionError("`start` leaves no request unfinished")
+
+    def start(self, prompt: Prompt, generation: Generation) -> None:
+        """Run the request to its end."""
         # All images are in memory at once before the prompt's length is known.
         sizes = (open_image(data).size for data in prompt.images)
         if len(prompt.images) > MAX_IMAGES or sum(map(math.prod, sizes)) > MAX_TOTAL_PIXELS:
@@ -39,7 +44,7 @@ class GenericDecoder:
             raise bad_request(message, "messages")
         images = []
         for data in prompt.images:
-            completion.check_wanted()
+            generation.check_wanted()
             images.append(decode_image(data))
         try:
             inputs = self._processor(
@@ -53,22 +58,22 @@ class GenericDecoder:
             raise bad_request(message, "messages") from None
         tokens = inputs["input_ids"][0].tolist()
         prompt.check_length(len(tokens))
-        completion.begin(tokens, 0, prompt.context)
+        generation.begin(tokens, 0, prompt.context)
 
         def force_our_tokens(_: Tensor, logits: Tensor) -> Tensor:
-            completion.advance(logits[[choice.index for choice in completion.live]])
+            generation.advance(generation.live, logits[[each.index for each in generation.live]])
             forced = torch.full_like(logits, -float("inf"))
-            forced[range(len(forced)), [choice.tokens[-1] for choice in completion.choices]] = 0
+            forced[range(len(forced)), [branch.tokens[-1] for branch in generation.branches]] = 0
             return forced
 
         def all_finished(sequences: Tensor, *_: object, **__: object) -> Tensor:
-            return torch.full((len(sequences),), not completion.live, device=sequences.device)
+            return torch.full((len(sequences),), not generation.live, device=sequences.device)
 
         self._model.generate(
             **inputs.to(self._model.device, dtype=self._model.dtype),
             do_sample=True,  # Greedy search refuses to return several sequences.
-            num_return_sequences=len(completion.choices),
-            max_new_tokens=completion.token_limit,
+            num_return_sequences=len(generation.branches),
+            max_new_tokens=generation.token_limit,
             logits_processor=[force_our_tokens],
             stopping_criteria=[all_finished],
         )

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,12 +17,18 @@ CACHE_BYTES = 256 << 20
 @dataclass
 class Picture:
     digest: bytes
-    symbol: int
-    """Stands for these pixels in the prefix cache: negative, and never given out twice."""
-    tokens: list[int]
-    """What the chat template's placeholder expands to."""
+    symbols: list[int]
+    """What the chat template's placeholder expands to. Each image token is a negative number of
+    its own, counting down from `first` and never given out twice, so the prefix cache knows it."""
+    first: int
     pixels: dict[str, Tensor]
-    features: Tensor | None = None
+    features: Tensor = field(default_factory=lambda: torch.empty(0))
+    """One embedding for each image token, once the picture is encoded."""
+
+    def fill_in(self, embeddings: Tensor, symbols: Tensor) -> None:
+        rows = self.first - symbols
+        own = (rows >= 0) & (rows < len(self.features))
+        embeddings[own] = self.features[rows[own]]
 
 
 class Pictures:
@@ -30,7 +36,9 @@ class Pictures:
         self._model = model
         self._processor = processor
         self._symbols = itertools.count(-1, -1)
-        self._encoded: LRUCache[bytes, Picture] = LRUCache(CACHE_BYTES, _size)
+        self._encoded: LRUCache[bytes, Picture] = LRUCache(
+            CACHE_BYTES, lambda picture: picture.features.nbytes
+        )
 
     def open(self, data: bytes) -> Picture:
         """Enough to know an image's length in tokens. Encoding, which is slow, can wait."""
@@ -47,23 +55,19 @@ class Pictures:
         except ValueError as error:
             raise bad_image(f"The model's processor refuses the image: {error}") from None
         pixels = {name: inputs[name] for name in inputs if name.startswith(("pixel_", "image_"))}
-        return Picture(digest, next(self._symbols), inputs["input_ids"][0].tolist(), pixels)
+        tokens, image_token = inputs["input_ids"][0].tolist(), self._model.config.image_token_id
+        symbols = [next(self._symbols) if token == image_token else token for token in tokens]
+        return Picture(digest, symbols, symbols[tokens.index(image_token)], pixels)
 
-    def features(self, picture: Picture) -> Tensor:
-        """One embedding for each image token."""
-        if picture.features is None:
+    def encode(self, picture: Picture) -> None:
+        if picture.pixels:
             pixels = {name: self._place(tensor) for name, tensor in picture.pixels.items()}
             encoded = self._model.get_image_features(**pixels, return_dict=True)
             picture.features = torch.cat(list(encoded.pooler_output))
             picture.pixels = {}
-            if _size(picture) <= self._encoded.maxsize:
+            if picture.features.nbytes <= self._encoded.maxsize:
                 self._encoded[picture.digest] = picture
-        return picture.features
 
     def _place(self, tensor: Tensor) -> Tensor:
         dtype = self._model.dtype if tensor.is_floating_point() else tensor.dtype
         return tensor.to(self._model.device, dtype)
-
-
-def _size(picture: Picture) -> int:
-    return 0 if picture.features is None else picture.features.nbytes

@@ -1,20 +1,38 @@
-"""Fast decoding for models that feed image embeddings to a plain Llama: LLaVA-1.5 and SmolVLM."""
+"""Fast decoding for models that feed image embeddings to a plain Llama: LLaVA-1.5 and SmolVLM.
 
+A step hands the whole text of every live branch to the Llama, whose cache finds what is new. So
+branches of any requests run together, and one that has to wait needs nothing kept for it.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from eta_service.errors import bad_request
-from eta_worker.completion import Completion
-from eta_worker.llama import Llama, Slots
+from eta_service.llama.cached import CachedLlama
+from eta_service.llama.layers import fused
+from eta_worker.generation import Branch, Generation
 from eta_worker.pictures import Picture, Pictures
-from eta_worker.prefixes import Branch, Entry, PrefixCache, Symbols
 from eta_worker.prompt import Prompt
 
 PREFILL_CHUNK = 256
-MAX_CACHE_BYTES = 2 << 30
+MAX_CACHE_BYTES = 4 << 30
+
+
+@dataclass
+class Reading:
+    """A prompt, and how far the model has got in it."""
+
+    symbols: list[int]
+    """Its tokens, with the pictures' own symbols in place of the image tokens."""
+    pictures: list[Picture]
+    done: int
 
 
 class TreeDecoder:
@@ -29,35 +47,21 @@ class TreeDecoder:
             and text.rope_parameters["rope_type"] not in ("dynamic", "longrope")
         )
 
-    def __init__(self, model: Any, processor: Any, context: int) -> None:
+    def __init__(self, model: Any, processor: Any) -> None:
+        text = model.config.get_text_config()
+        token_values = text.num_hidden_layers * 2 * text.num_key_value_heads * text.head_dim
+        affordable = MAX_CACHE_BYTES // (token_values * model.dtype.itemsize)
+        self._capacity: int = min(2 * text.max_position_embeddings, affordable)
+        self.context: int = min(text.max_position_embeddings, affordable)
         self._tokenizer = processor.tokenizer
         self._image_token: int = model.config.image_token_id
-        self._device = model.device
         self._pictures = Pictures(model, processor)
-        self._llama = Llama(model)
-        layers, _, heads, _, width = self._llama.no_states.shape
-        token_bytes = layers * 2 * heads * width * model.dtype.itemsize
-        self._prefixes = PrefixCache(min(2 * context * token_bytes, MAX_CACHE_BYTES))
+        self._llama = CachedLlama(model.get_decoder(), self._capacity, take_weights=True)
+        self._head = fused(model.get_output_embeddings())
+        self._embed_text, self._dtype = model.get_input_embeddings(), model.dtype
+        self._readings: WeakKeyDictionary[Generation, Reading] = WeakKeyDictionary()
 
-    def run(self, prompt: Prompt, completion: Completion) -> None:
-        tokens, symbols, pictures = self._tokenize(prompt, completion)
-        known = self._prefixes.longest(symbols[:-1])  # The last token has to run, for its logits.
-        slots = Slots(self._llama.no_states if known is None else known)
-        completion.begin(tokens, slots.used, prompt.context)
-        hidden = self._prefill(symbols, pictures, slots, completion)
-        paths = self._decode(hidden, slots, completion)
-        branches = [
-            Branch(
-                np.append(symbols, np.array(choice.tokens[:-1], np.int64)),
-                torch.tensor([*range(len(symbols)), *path], device=self._device),
-            )
-            for choice, path in zip(completion.choices, paths, strict=True)
-        ]
-        self._prefixes.add(symbols, Entry(slots.states.clone(), branches))
-
-    def _tokenize(
-        self, prompt: Prompt, completion: Completion
-    ) -> tuple[list[int], Symbols, list[Picture]]:
+    def start(self, prompt: Prompt, generation: Generation) -> None:
         outline = self._tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
         if not outline or outline.count(self._image_token) != len(prompt.images):
             message = "The model's chat template has no place for these messages or their images."
@@ -65,61 +69,54 @@ class TreeDecoder:
         prompt.check_length(length := len(outline))
         opened: dict[bytes, Picture] = {}
         for data in prompt.images:
-            completion.check_wanted()
+            generation.check_wanted()
             opened[data] = opened.get(data) or self._pictures.open(data)
-            prompt.check_length(length := length + len(opened[data].tokens) - 1)
-        pictures = [opened[data] for data in prompt.images]
-        tokens, symbols, upcoming = [], [], iter(pictures)
+            prompt.check_length(length := length + len(opened[data].symbols) - 1)
+        for picture in opened.values():
+            generation.check_wanted()
+            self._pictures.encode(picture)
+        symbols: list[int] = []
+        images = iter(prompt.images)
         for token in outline:
-            if token == self._image_token:
-                picture = next(upcoming)
-                tokens += picture.tokens
-                symbols += [picture.symbol if each == token else each for each in picture.tokens]
+            symbols += opened[next(images)].symbols if token == self._image_token else [token]
+        known = self._llama.known_length(symbols)
+        tokens = [self._image_token if symbol < 0 else symbol for symbol in symbols]
+        generation.begin(tokens, known, self.context)
+        self._readings[generation] = Reading(symbols, list(opened.values()), known)
+
+    def step(self, generations: list[Generation]) -> None:
+        """Read a further piece of each unread prompt, and add a token to the others' branches."""
+        growing, texts, prefixes, pictures = [], [], [], []
+        for generation, branches in self._fitting(generations):
+            reading = self._readings[generation]
+            reading.done += PREFILL_CHUNK
+            pictures += reading.pictures
+            if reading.done < len(reading.symbols):
+                prefixes.append(reading.symbols[: reading.done])
             else:
-                tokens.append(token)
-                symbols.append(token)
-        return tokens, np.array(symbols, np.int64), pictures
+                growing.append((generation, branches))
+                texts += [reading.symbols + branch.tokens for branch in branches]
+        states = self._llama.last_states(texts + prefixes, partial(self._embed, pictures))
+        if growing:
+            logits = self._head(states[: len(texts)].to(self._dtype))
+            by_request = logits.split_with_sizes([len(branches) for _, branches in growing])
+            for (generation, branches), own in zip(growing, by_request, strict=True):
+                with generation.failing_alone():
+                    generation.advance(branches, own)
 
-    def _prefill(
-        self, symbols: Symbols, pictures: list[Picture], slots: Slots, completion: Completion
-    ) -> Tensor:
-        """Run the part of the prompt that `slots` lacks, and return its last hidden state."""
-        missing = torch.tensor(symbols[slots.used :], device=self._device)
-        embeddings = self._llama.embed(missing.clamp(min=0))
-        if wanted := int((missing < 0).sum()):
-            features = []
+    def _fitting(self, generations: list[Generation]) -> Iterator[tuple[Generation, list[Branch]]]:
+        """The oldest branches that the cache holds at once. More would evict one another."""
+        room = self._capacity
+        for generation in generations:
+            room -= len(generation.prompt_tokens)
+            lengths = list(accumulate(len(branch.tokens) for branch in generation.live))
+            if branches := generation.live[: bisect_right(lengths, room)]:
+                yield generation, branches
+            room -= lengths[-1]
+
+    def _embed(self, pictures: list[Picture], symbols: Tensor) -> Tensor:
+        embeddings: Tensor = self._embed_text(symbols.clamp(min=0))
+        if symbols.min() < 0:
             for picture in pictures:
-                completion.check_wanted()
-                features.append(self._pictures.features(picture))
-            embeddings[missing < 0] = torch.cat(features)[-wanted:]
-        slots.reserve(len(missing))
-        for chunk in torch.split(embeddings, PREFILL_CHUNK):
-            completion.check_wanted()
-            every = torch.arange(slots.used + len(chunk), device=self._device)
-            positions = every[slots.used :]
-            hidden = self._llama.forward(chunk, positions, every <= positions[:, None], slots)
-        return hidden[-1:]
-
-    def _decode(self, hidden: Tensor, slots: Slots, completion: Completion) -> list[list[int]]:
-        """Grow the tree by a level a step. Return the slots that each choice went through."""
-        position = slots.used
-        visible = torch.ones(1, slots.used, dtype=torch.bool, device=self._device)
-        leaf_of = dict.fromkeys(range(len(completion.choices)), 0)
-        paths: list[list[int]] = [[] for _ in completion.choices]
-        while True:
-            rows = [leaf_of[choice.index] for choice in completion.live]
-            completion.advance(self._llama.logits(hidden)[rows])
-            if not completion.live:
-                return paths
-            # Choices that agree so far share a leaf, and finished ones have none.
-            leaves: dict[tuple[int, int], int] = {}
-            for choice in completion.live:
-                edge = leaf_of[choice.index], choice.tokens[-1]
-                leaf_of[choice.index] = leaf = leaves.setdefault(edge, len(leaves))
-                paths[choice.index].append(slots.used + leaf)
-            parents, tokens = torch.tensor(list(leaves), device=self._device).T
-            itself = torch.eye(len(leaves), dtype=torch.bool, device=self._device)
-            visible = torch.cat([visible[parents], itself], dim=1)
-            positions = torch.full_like(tokens, position)
-            hidden = self._llama.forward(self._llama.embed(tokens), positions, visible, slots)
-            position += 1
+                picture.fill_in(embeddings, symbols)
+        return embeddings

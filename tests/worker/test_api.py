@@ -2,6 +2,7 @@ import json
 import math
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import httpx
@@ -10,8 +11,10 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from safetensors.torch import load_file, save_file
 
 from eta_service.errors import StartupError
-from eta_worker import engine, generic, llama
+from eta_service.llama.cached import CachedLlama
+from eta_worker import generic, runner, tree
 from eta_worker.app import load_app
+from eta_worker.generation import Generation
 from tests.support import tiny_vlm
 from tests.support.servers import wait_until
 from tests.support.tiny_vlm import CONTEXT, CONTINUE, image_url, user_turn
@@ -55,14 +58,13 @@ def test_a_stream_says_what_the_whole_response_says(worker):
 
 
 def test_the_end_of_sequence_has_no_stop_reason_and_waits_for_min_tokens(worker, monkeypatch):
-    logits = llama.Llama.logits
+    advance = Generation.advance
 
-    def eager_to_end(self, hidden):
-        scores = logits(self, hidden)
-        scores[:, tiny_vlm.llama_tokenizer().eos_token_id] = 1000
-        return scores
+    def eager_to_end(self, branches, logits):
+        logits[:, tiny_vlm.llama_tokenizer().eos_token_id] = 1000
+        advance(self, branches, logits)
 
-    monkeypatch.setattr(llama.Llama, "logits", eager_to_end)
+    monkeypatch.setattr(Generation, "advance", eager_to_end)
     (choice,) = worker.complete(stop=". ")["choices"]
     assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", None)
     assert choice["message"]["content"] == ""
@@ -199,15 +201,15 @@ def open_request(worker, stream=False):
 @pytest.fixture
 def stall(monkeypatch):
     """Holds the model in its third step until `resume` is set."""
-    steps, resume, logits = [], threading.Event(), llama.Llama.logits
+    steps, resume, last_states = [], threading.Event(), CachedLlama.last_states
 
-    def stalling(self, hidden):
-        steps.append(hidden)
+    def stalling(self, sequences, embed):
+        steps.append(sequences)
         if len(steps) == 3:
             resume.wait(30)
-        return logits(self, hidden)
+        return last_states(self, sequences, embed)
 
-    monkeypatch.setattr(llama.Llama, "logits", stalling)
+    monkeypatch.setattr(CachedLlama, "last_states", stalling)
     yield steps, resume
     resume.set()
 
@@ -230,9 +232,9 @@ def test_a_disconnect_ends_generation_within_a_token(worker, stall, stream):
 def test_a_full_queue_refuses_and_abandoned_requests_never_run(worker, stall):
     steps, resume = stall
     with ExitStack() as clients:
-        for _ in range(engine.MAX_REQUESTS):
+        for _ in range(runner.MAX_REQUESTS):
             clients.enter_context(open_request(worker))
-        wait_for_depth(worker, engine.MAX_REQUESTS)
+        wait_for_depth(worker, runner.MAX_REQUESTS)
         wait_until(lambda: len(steps) == 3)
         assert "Try again" in refusal(worker.post(), 429)
     wait_for_depth(worker, 0)
@@ -241,13 +243,40 @@ def test_a_full_queue_refuses_and_abandoned_requests_never_run(worker, stall):
     assert len(steps) == 3 + 1
 
 
+@pytest.mark.parametrize("cache_tokens", [2 * CONTEXT, 150], ids=["roomy", "too small for all"])
+def test_requests_share_steps_and_each_says_what_it_would_alone(
+    start_worker, llava, request, monkeypatch, cache_tokens
+):
+    monkeypatch.setattr(tree, "PREFILL_CHUNK", 16)
+    monkeypatch.setattr(tree, "MAX_CACHE_BYTES", cache_tokens * 256)
+    asked = [
+        ([user_turn("One", image_url(1))], {"max_tokens": 60}),
+        ([user_turn("Two", image_url(2))], {"n": 5, "max_tokens": 40, "min_tokens": 9}),
+        ([user_turn("Three " * 5)], {"n": 2, "stop": "e", "seed": 7}),
+    ]
+    with start_worker(llava) as worker, ThreadPoolExecutor(4) as pool:
+        steps, resume = request.getfixturevalue("stall")
+        together = [pool.submit(worker.texts, turns, **fields) for turns, fields in asked]
+        broken = pool.submit(worker.post, [user_turn("?", "data:image/png;base64,AAAA")])
+        wait_until(lambda: worker.metric("eta_worker_queue_depth") + broken.done() == 4)
+        resume.set()
+        together, widest = [each.result() for each in together], max(map(len, steps))
+        assert together == [worker.texts(turns, **fields) for turns, fields in asked]
+    assert broken.result().status_code == 400
+    assert widest > 5 or cache_tokens < CONTEXT
+    for sequences in steps:
+        prefixes = {tuple(each[: end + 1]) for each in sequences for end in range(len(each))}
+        assert len(prefixes) <= cache_tokens
+
+
 def test_an_overflow_in_a_stream_is_an_error_event(worker, monkeypatch):
-    forward = llama.Llama.forward
+    last_states = CachedLlama.last_states
 
-    def failing(self, hidden, positions, *rest):
-        return forward(self, hidden, positions, *rest) * (math.inf if positions[0] > 25 else 1)
+    def failing(self, sequences, embed):
+        scale = math.inf if len(sequences[0]) > 25 else 1
+        return last_states(self, sequences, embed) * scale
 
-    monkeypatch.setattr(llama.Llama, "forward", failing)
+    monkeypatch.setattr(CachedLlama, "last_states", failing)
     assert events(worker.post(stream=True, temperature=0))[-1]["error"]["code"] == "internal_error"
     assert "Internal error" in refusal(worker.post(), 500)
     monkeypatch.undo()

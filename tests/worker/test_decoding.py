@@ -7,7 +7,9 @@ import torch
 
 from eta_cli.profiles import LITE
 from eta_service.images import data_url_bytes, decode_image
-from eta_worker import llama, pictures, tree
+from eta_service.llama.cached import CachedLlama
+from eta_service.llama.layers import fused
+from eta_worker import pictures, tree
 from eta_worker.app import load_checkpoint
 from tests.support import tiny_vlm
 from tests.support.tiny_vlm import CONTINUE, image_url, user_turn
@@ -101,10 +103,10 @@ def test_bfloat16_logits_are_close_to_those_of_transformers(llava):
     tokens = torch.arange(10, 30)
     with torch.inference_mode():
         expected = model(input_ids=tokens[None]).logits[0].float()
-        ours = llama.Llama(model)
-        causal = torch.ones(20, 20, dtype=torch.bool).tril()
-        hidden = ours.forward(ours.embed(tokens), tokens - 10, causal, llama.Slots(ours.no_states))
-        assert (ours.logits(hidden) - expected).norm() < 0.05 * expected.norm()
+        ours = CachedLlama(model.get_decoder(), 32, take_weights=True)
+        states = ours.last_states([tokens[: end + 1].tolist() for end in range(len(tokens))])
+        logits = fused(model.lm_head)(states.bfloat16())
+        assert (logits - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.parametrize("architecture", ["llava", "three-axis positions"])
@@ -117,24 +119,18 @@ def test_choice_i_is_what_seed_plus_i_gives_alone(start_worker, tmp_path, archit
     assert len(set(map(len, together))) > 2, "the choices should end at different steps"
 
 
-def test_a_search_reuses_the_cache_and_says_what_it_would_without(
-    start_worker, llava, worker, monkeypatch
-):
-    monkeypatch.setattr(tree, "MAX_CACHE_BYTES", 0)
-    monkeypatch.setattr(pictures, "CACHE_BYTES", 0)
-    with start_worker(llava) as forgetful:
-        question, answer = user_turn("Describe it.", image_url(3)), "As an AI assistant,"
-        known = worker.complete([question])["usage"]["prompt_tokens"]
-        for turn in range(5):
-            messages = [question, assistant(answer)]
-            warm, cold = (
-                w.complete(messages, seed=5 * turn, **SEARCH) for w in (worker, forgetful)
-            )
-            assert warm["choices"] == cold["choices"]
-            assert cached(cold) == 0
-            assert cached(warm) > known if turn else cached(warm) >= known
-            known = warm["usage"]["prompt_tokens"]
-            answer += warm["choices"][turn]["message"]["content"].rstrip()
+def test_a_search_reuses_the_cache_and_says_what_it_would_without(start_worker, llava, worker):
+    question, answer = user_turn("Describe it.", image_url(3)), "As an AI assistant,"
+    known = worker.complete([question])["usage"]["prompt_tokens"]
+    for turn in range(4):
+        messages = [question, assistant(answer)]
+        with start_worker(llava) as fresh:
+            warm, cold = (w.complete(messages, seed=5 * turn, **SEARCH) for w in (worker, fresh))
+        assert warm["choices"] == cold["choices"]
+        assert cached(cold) < 10, "only the tokens before the image are known from warming up"
+        assert cached(warm) > known if turn else cached(warm) >= known
+        known = warm["usage"]["prompt_tokens"]
+        answer += warm["choices"][turn]["message"]["content"].rstrip()
 
 
 def test_another_image_never_hits_the_cache(start_worker, llava, worker):
@@ -166,13 +162,13 @@ def test_the_cache_forgets_the_oldest_prompts(worker):
 
 
 def test_finished_and_duplicate_choices_leave_the_batch(worker, monkeypatch):
-    widths, forward = [], llama.Llama.forward
+    widths, forward = [], CachedLlama._forward
 
-    def counting(self, hidden, *rest):
-        widths.append(len(hidden))
-        return forward(self, hidden, *rest)
+    def counting(self, spans, embed):
+        widths.append(sum(len(span.tokens) for span in spans))
+        return forward(self, spans, embed)
 
-    monkeypatch.setattr(llama.Llama, "forward", counting)
+    monkeypatch.setattr(CachedLlama, "_forward", counting)
     worker.complete(n=5, temperature=0)
     assert set(widths[1:]) == {1}
 

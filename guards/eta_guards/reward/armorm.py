@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from eta_guards.reward.cached_llama import CachedLlama
 from eta_guards.reward.checkpoint import ArmoRMWeights
 from eta_guards.reward.pretrained import load_whole
 from eta_guards.reward.prompt import INSTRUCTION, Prompt
 from eta_service.devices import choose_dtype
 from eta_service.errors import StartupError
+from eta_service.llama.cached import CachedLlama
 
 log = logging.getLogger(__name__)
 

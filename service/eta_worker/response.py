@@ -11,9 +11,9 @@ from starlette.types import Receive, Scope, Send
 from eta_service.errors import internal_error
 from eta_service.http import cancel_on_disconnect
 from eta_service.wire import SSE_DONE, json_response, sse_event
-from eta_worker.completion import Completion, Delta
-from eta_worker.engine import Engine
+from eta_worker.generation import Delta, Generation
 from eta_worker.request import ChatRequest
+from eta_worker.runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +22,12 @@ Steps = AsyncIterator[list[Delta]]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
-class Reply(Response):
+class GeneratingResponse(Response):
     """Generates while it is being sent, so that a client who leaves takes the work along."""
 
-    def __init__(self, engine: Engine, request: ChatRequest, model: str) -> None:
+    def __init__(self, runner: ModelRunner, request: ChatRequest, model: str) -> None:
         super().__init__()
-        self._engine = engine
+        self._runner = runner
         self._request = request
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(16)}",
@@ -37,18 +37,18 @@ class Reply(Response):
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._engine.submit(self._request) as (completion, steps):
+        with self._runner.submit(self._request) as (generation, steps):
             if self._request.stream:
                 async with cancel_on_disconnect(receive):
-                    ending = await self._stream(completion, steps, send)
+                    ending = await self._stream(generation, steps, send)
                 await send({"type": "http.response.body", "body": ending})
             else:
                 async with cancel_on_disconnect(receive):
-                    whole = await self._collect(completion, steps)
+                    whole = await self._collect(generation, steps)
                 await whole(scope, receive, send)
 
-    async def _collect(self, completion: Completion, steps: Steps) -> Response:
-        by_choice: list[list[Delta]] = [[] for _ in completion.choices]
+    async def _collect(self, generation: Generation, steps: Steps) -> Response:
+        by_choice: list[list[Delta]] = [[] for _ in generation.branches]
         async for deltas in steps:
             for delta in deltas:
                 by_choice[delta.index].append(delta)
@@ -56,9 +56,9 @@ class Reply(Response):
             _choice(own[-1], message={"role": "assistant", "content": "".join(d.text for d in own)})
             for own in by_choice
         ]
-        return json_response({**self._head, "choices": choices, "usage": _usage(completion)})
+        return json_response({**self._head, "choices": choices, "usage": _usage(generation)})
 
-    async def _stream(self, completion: Completion, steps: Steps, send: Send) -> bytes:
+    async def _stream(self, generation: Generation, steps: Steps, send: Send) -> bytes:
         """Send every delta, and return the events that end the stream."""
 
         async def write(deltas: list[Delta], **extra: str) -> None:
@@ -69,7 +69,7 @@ class Reply(Response):
         first = await anext(steps)  # Until here, a fault keeps its status code.
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await write(
-            [Delta(each.index, "", None, None) for each in completion.choices], role="assistant"
+            [Delta(each.index, "", None, None) for each in generation.branches], role="assistant"
         )
         await write(first)
         try:
@@ -79,7 +79,7 @@ class Reply(Response):
             log.exception("generation failed")
             return sse_event(internal_error().body()) + SSE_DONE
         if self._request.stream_options.include_usage:
-            return sse_event({**self._head, "choices": [], "usage": _usage(completion)}) + SSE_DONE
+            return sse_event({**self._head, "choices": [], "usage": _usage(generation)}) + SSE_DONE
         return SSE_DONE
 
 
@@ -93,12 +93,12 @@ def _choice(last: Delta, **content: object) -> dict[str, object]:
     }
 
 
-def _usage(completion: Completion) -> dict[str, object]:
-    prompt = len(completion.prompt_tokens)
-    generated = sum(len(choice.tokens) for choice in completion.choices)
+def _usage(generation: Generation) -> dict[str, object]:
+    prompt = len(generation.prompt_tokens)
+    generated = sum(len(choice.tokens) for choice in generation.branches)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": generated,
         "total_tokens": prompt + generated,
-        "prompt_tokens_details": {"cached_tokens": completion.cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
     }

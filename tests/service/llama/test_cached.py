@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import LlamaConfig, LlamaModel
 
-from eta_guards.reward import cached_llama
-from eta_guards.reward.cached_llama import CachedLlama
+from eta_service.llama import cached as cached_llama
+from eta_service.llama.cached import CachedLlama
 
 POISON = 7
 
@@ -62,6 +62,19 @@ def test_no_history_eviction_or_split_changes_a_state(
             assert_right(llama, cached, batch)
 
 
+@settings(max_examples=30)
+@given(
+    steps=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 2)), max_size=25),
+    capacity=st.sampled_from([26, 30, 200]),
+)
+def test_sequences_that_grow_a_token_at_a_time_may_evict_one_another(llama, steps, capacity):
+    cached, growing = CachedLlama(llama, capacity), [[0], [0], [1], [2]]
+    for which, token in steps:
+        growing[which].append(token)
+        assert_right(llama, cached, [growing[which]])
+        cached.last_states([[5, token] * 11])
+
+
 def test_a_long_sequence_runs_in_bounded_passes(llama):
     sequence = [number * number % 7 for number in range(cached_llama.PASS_TOKENS + 300)]
     passes = []
@@ -83,7 +96,10 @@ def test_a_pass_that_runs_out_of_memory_leaves_nothing_half_cached(llama):
 
     cached = CachedLlama(llama, 8)
     cached.last_states([[6] * 8])
-    with llama.layers[1].mlp.register_forward_hook(fail), pytest.raises(torch.OutOfMemoryError):
+    with (
+        llama.layers[1].mlp.up_proj.register_forward_hook(fail),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
         cached.last_states([[0, 1, 2, 3]])
     assert_right(llama, cached, [[0, 1, 2, 3]])
 
