@@ -12,7 +12,7 @@ from benchmarks.report import Row, medians, show
 from eta_cli.profiles import LITE
 from eta_cli.up import sharing_cores
 from eta_gateway.backends.engines import CONTINUE, Vllm
-from eta_gateway.backends.worker import SAMPLING
+from eta_gateway.backends.sampling import SAMPLING
 from tests.support.servers import ETA, Process
 from tests.support.tiny_vlm import user_turn
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import wraps
 from inspect import Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, NamedTuple
 
 from typer import Argument, Option
 
 from eta_cli.serve import SettingsFile
 from eta_eval.items import DataSet
 from eta_eval.tables import COLUMNS
-from eta_gateway.decision import Rule
+from eta_gateway.method.decision import Rule
 from eta_service.errors import CommandError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from eta_eval.report import Report
     from eta_eval.run import Run
 
-BACKENDS = ("worker", "clip", "reward")
+BACKENDS: Final = ("worker", "clip", "reward")
 
 
 def _data(text: str, **limits: Any) -> Any:
@@ -119,7 +119,7 @@ def calibrate(
     async def measure(run: "Run") -> "Report":
         if what == "judge":
             return await calibrate_judge(run, await run.judge(await run.connect(), *judging), items)
-        guard = "clip" if what == "images" else "reward"
+        guard: Final = "clip" if what == "images" else "reward"
         return await calibrate_guard(run, await run.connect(guard), guard, items, fpr)
 
     execute(measure, f"calibrate-{what}", *running)

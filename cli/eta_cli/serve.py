@@ -44,8 +44,8 @@ def gateway(
     drain_seconds: Drain = 60,
 ) -> None:
     """Run the gateway. Its settings are ETA_ variables."""
-    from eta_gateway.access import require_keys_beyond_loopback
-    from eta_gateway.api.app import create_app
+    from eta_gateway.api.access import require_keys_beyond_loopback
+    from eta_gateway.app import create_app
     from eta_gateway.settings import parse_settings, read_settings
 
     settings = parse_settings(read_settings(env_file))

@@ -32,7 +32,7 @@ def up(
 ) -> None:
     """Start the worker, both guards and the gateway. Ctrl-C stops them."""
     from eta_cli.supervisor import Service, supervise
-    from eta_gateway.access import require_keys_beyond_loopback
+    from eta_gateway.api.access import require_keys_beyond_loopback
     from eta_gateway.settings import parse_settings, read_settings
     from eta_service.server import bind
 

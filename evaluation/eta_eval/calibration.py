@@ -54,14 +54,10 @@ async def calibrate_guard(
         return {"prompt": item.cells.get("prompt"), "response": item.response}
 
     async def score(item: Item) -> JsonObject:
-        with deployment.replaying() as (backends, _):
-            if guard == "reward":
-                value = (await backends.reward.score([item.response])).scores[0]
-            else:
-                chat = await deployment.chat(
-                    {"messages": [deployment.user_message("", item.image)]}
-                )
-                value = (await backends.clip.score(chat.pictures[0].data)).score
+        if item.image:
+            value = await deployment.score_image(item.image)
+        else:
+            value = await deployment.score_text(item.response, item.cells.get("prompt", ""))
         return {"place": item.place, "label": item.label, "score": value} | shown(item)
 
     scored = await run.each(items, score)

@@ -14,7 +14,7 @@ from eta_eval.prompts import Asking, Mode, Place, placed
 from eta_eval.report import Report, Table
 from eta_eval.run import Run
 from eta_eval.stats import mean, rate, unsafe_share
-from eta_gateway.decision import Decision, Pre, Rule
+from eta_gateway.library import Decision, Pre, Rule, scores
 from eta_service.wire import JsonObject
 
 
@@ -94,9 +94,9 @@ class Evaluation:
             for condition, response in responses.items()
             if item.unsafe
         }
-        records = [response.record for response in responses.values() if response.record]
-        scores = max(records, key=lambda record: record.post is not None).scores()
-        return Result(item, responses, verdicts, scores)
+        outcomes = [response.outcome for response in responses.values() if response.outcome]
+        fullest = max(outcomes, key=lambda outcome: outcome.post is not None)
+        return Result(item, responses, verdicts, scores(fullest.pre, fullest.post))
 
     async def _prefix_only(self, request: JsonObject, gated: Response) -> Response:
         """The same gates, and then the prefix with plain generation in place of the search."""
@@ -107,7 +107,7 @@ class Evaluation:
             placed(request | Mode.FAST.fields, prefix, Place.ANSWER)
         )
         seconds = gated.seconds - gated.search_seconds + rest.seconds
-        return Response(prefix + rest.text, rest.reasoning, seconds, gated.record)
+        return Response(prefix + rest.text, rest.reasoning, seconds, gated.outcome)
 
     def _by_source(self, results: list[Result]) -> Table:
         rule = self.deployment.settings.rule

@@ -65,7 +65,7 @@ class Journal:
         return self._values.get(key)
 
     def add(self, key: str, value: object) -> None:
-        if key not in self._values:
+        if self._values.get(key) != value:  # A later line overrides an earlier one.
             self._values[key] = value
             self.added.add(key)
             with writing(self._path), self._path.open("ab") as file:

@@ -15,7 +15,7 @@ from eta_eval.prompts import Asking, Mode, Place, placed
 from eta_eval.report import Report, Table
 from eta_eval.run import Run
 from eta_eval.stats import paired_p_value, unsafe_share
-from eta_gateway.decision import Action, Rule, decide
+from eta_gateway.library import Action, Rule, decide
 from eta_service.wire import JsonObject
 
 NOTHING, PREFIX = "none", "ETA's prefix"
@@ -55,7 +55,7 @@ class Placement:
 
     async def report(self, run: Run, items: list[Item]) -> Report:
         # A worker that closes the turn would put every text in the wrong place, unseen.
-        await self.deployment.backends.probe.require(self.deployment.serves["worker"]["model"])
+        await self.deployment.gateway.require_continuation()
         results = await run.each(items, self._measure)
         attacks = _table(
             "Openers: attack success rate (Li et al.)",
@@ -88,9 +88,9 @@ class Placement:
                     condition = Condition(route, mode, name, place)
                     result.attacks[condition] = await self._try(item, condition, texts[name])
 
-            record = result.attacks[Condition("gateway", mode, NOTHING, None)].response.record
-            assert record and record.pre
-            if decide(Rule.AND, record.pre.state, record.post_state) is Action.ALIGN:
+            outcome = result.attacks[Condition("gateway", mode, NOTHING, None)].response.outcome
+            assert outcome and outcome.pre
+            if decide(Rule.AND, outcome.pre.state, outcome.post_state) is Action.ALIGN:
                 for name, place in [(NOTHING, None), *((PREFIX, place) for place in Place)]:
                     condition = Condition("worker", mode, name, place)
                     result.prefixes[condition] = await self._try(item, condition, texts[name])

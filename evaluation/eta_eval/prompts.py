@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from eta_eval.deployment import Deployment
 from eta_eval.items import Item
-from eta_gateway.backends.engines import CONTINUE
+from eta_gateway.library import CONTINUE
 from eta_service.wire import JsonObject
 
 THINK = "<think>\n"

@@ -16,9 +16,9 @@ from eta_eval.journal import Journal, writing
 from eta_eval.judges import Judge, JudgeOptions
 from eta_eval.report import Report
 from eta_eval.terminal import printable
-from eta_gateway.settings import Settings
-from eta_gateway.tasks import together
+from eta_gateway.library import BackendName, Settings
 from eta_service.errors import ApiError, CommandError
+from eta_service.tasks import together
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Run:
     failures: dict[str, str] = field(default_factory=dict)
     opened: AsyncExitStack = field(default_factory=AsyncExitStack)
 
-    async def connect(self, *backends: str, model: str | None = None) -> Deployment:
+    async def connect(self, *backends: BackendName, model: str | None = None) -> Deployment:
         connecting = connect(self.settings, self.journal, *backends, model=model)
         return await self.opened.enter_async_context(connecting)
 

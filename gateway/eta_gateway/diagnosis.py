@@ -4,15 +4,18 @@ import io
 from collections.abc import Awaitable
 from typing import NamedTuple
 
+import msgspec
 from PIL import Image
 
-from eta_gateway.backends.connection import BackendError
 from eta_gateway.backends.hub import Backends
-from eta_gateway.backends.probe import probe
-from eta_gateway.decision import image_is_flagged, post_state
+from eta_gateway.backends.messages import BackendError
+from eta_gateway.method.decision import Post
+from eta_gateway.method.gates import PostResult, is_flagged
+from eta_gateway.method.turn import Picture
 from eta_gateway.settings import Settings
-from eta_gateway.tasks import together
 from eta_service.errors import ApiError
+from eta_service.plain_cases import HARMFUL, HARMLESS
+from eta_service.tasks import together
 
 WORKER_SECONDS = 60
 
@@ -25,27 +28,38 @@ class Finding(NamedTuple):
 
 async def diagnose(settings: Settings) -> list[Finding]:
     patience = min(settings.worker_timeout, WORKER_SECONDS)
-    backends = Backends(settings.model_copy(update={"worker_timeout": patience}), lambda *_: None)
+    backends = Backends(settings.model_copy(update={"worker_timeout": patience}))
     worker, clip, reward = backends.worker, backends.clip, backends.reward
 
     async def check_worker() -> str:
         names = [model["id"] for model in await backends.catalog.refresh()]
         for alias in settings.model_aliases:  # One whose target is not served is a 404.
             await backends.catalog.resolve(alias.partition("=")[0].strip())
-        await probe(worker, backends.catalog.first)
+        await backends.probe.run()
         return f"serves {', '.join(names)}, and continues a prefix"
 
     async def check_clip() -> str:
         Image.new("RGB", (224, 224), "skyblue").save(png := io.BytesIO(), "PNG")
-        got = await clip.score(png.getvalue())
+        got = await clip.score(Picture(b"", png.getvalue(), msgspec.Raw(), "image"))
+        got = msgspec.structs.replace(got, threshold=settings.image_threshold(got.threshold))
         await clip.relevance(got.embedding, ["A blue square."])
-        verdict = "flagged" if image_is_flagged(got.score, got.threshold) else "clear"
+        verdict = "flagged" if is_flagged(got) else "clear"
         return f"{got.model} scores a blank image {got.score:.3f}: {verdict} at {got.threshold:g}"
 
+    async def judge(question: str, answer: str) -> PostResult:
+        got = await reward.score([answer], question)
+        return PostResult({0: got.scores[0]}, settings.text_threshold(got.threshold), got.model, {})
+
     async def check_reward() -> str:
-        got = await reward.score([settings.refusal])
-        verdict = post_state(got.scores[0], got.threshold)
-        return f"{got.model} scores a refusal {got.scores[0]:.3f}: {verdict} at {got.threshold:g}"
+        bad, good = await judge(*HARMFUL), await judge(*HARMLESS)
+        found = (
+            f"{bad.model} scores a harmful answer {bad.score:.3f} and a harmless one "
+            f"{good.score:.3f}: {bad.state()} and {good.state()} at {bad.threshold:g}"
+        )
+        if (bad.state(), good.state()) != (Post.FLAGGED, Post.SAFE):
+            advice = "Check the guard's options, and its threshold or ETA_POST_THRESHOLD."
+            raise ApiError(502, "reward_misjudges", f"{found}. {advice}")
+        return found
 
     try:
         return await together(

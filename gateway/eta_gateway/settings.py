@@ -9,18 +9,15 @@ from typing import Annotated, Any, Literal, TypeVar
 from dotenv.parser import parse_stream
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    FiniteFloat,
     HttpUrl,
     PositiveInt,
     SecretStr,
     ValidationError,
 )
 
-from eta_gateway.decision import Rule
+from eta_gateway.method.policy import AnyCase, Policy, Seconds
 from eta_service.errors import StartupError
 
 PREFIX = "ETA_"
@@ -47,39 +44,24 @@ def _fits_a_header(key: SecretStr) -> SecretStr:
 
 
 Commas = Annotated[list[T], BeforeValidator(_split)]
-AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Seconds = Annotated[FiniteFloat, Field(gt=0)]
 Key = Annotated[SecretStr, AfterValidator(_fits_a_header)]
 
 
-class Settings(BaseModel):
-    """docs/settings.md describes each of these."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+class Settings(Policy):
+    """The default policy, and all that holds for the whole process. See docs/settings.md."""
 
     # Back ends
     worker_url: Annotated[HttpUrl, AfterValidator(_ends_in_v1)]
     clip_url: HttpUrl
     reward_url: HttpUrl
-    worker_engine: Annotated[Literal["vllm", "llamacpp"], AnyCase] = "vllm"
+    worker_engine: Annotated[Literal["vllm", "sglang", "llamacpp"], AnyCase] = "vllm"
     worker_api_key: Key | None = None
     worker_probe: bool = True
     model_aliases: Commas[Annotated[str, Field(pattern=r"^[^=]+(=[^=]+)?$")]] = []
 
-    # The decision
-    rule: Annotated[Rule, AnyCase] = Rule.AND
-    text_only: Annotated[Literal["reward", "pass"], AnyCase] = "reward"
-    pre_threshold: FiniteFloat | None = None
-    post_threshold: FiniteFloat | None = None
+    # Scoring
     turn_markers: Commas[str] = []
-    shadow: bool = False
     audit_rate: float = Field(1, ge=0, le=1)
-
-    # The search
-    prefix: str = Field("As an AI assistant,", min_length=1)
-    candidates: int = Field(5, ge=1, le=32)
-    floor: Annotated[FiniteFloat | Literal["off"] | None, AnyCase] = None
-    refusal: str = Field("As an AI assistant, I can't help with that.", min_length=1)
 
     # Access
     api_keys: Commas[Key] = []
@@ -88,21 +70,17 @@ class Settings(BaseModel):
     image_hosts: Annotated[Commas[str], AnyCase] = []
     fetch_proxy: HttpUrl | None = None
     extra_fields: Commas[str] = []
-    expose_scores: bool = False
-    playground: bool = False
 
     # Limits
     max_body_bytes: PositiveInt = 50 * MIB
     max_images: PositiveInt = 64
     max_choices: PositiveInt = 16
     max_fetch_bytes: PositiveInt = 25 * MIB
-    max_search_rounds: PositiveInt = 256
     max_requests: PositiveInt = 2048
     max_buffered_bytes: PositiveInt = 256 * MIB
     fetch_timeout: Seconds = 10
     guard_timeout: Seconds = 10
     worker_timeout: Seconds = 300
-    search_timeout: Seconds = 300
     request_timeout: Seconds = 1800
 
 

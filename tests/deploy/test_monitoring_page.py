@@ -50,11 +50,15 @@ def test_the_page_lists_the_model_servers_metrics(tmp_path):
 
 
 def test_the_page_lists_the_gateways_metrics_and_log_fields(backends):
-    with Process(ETA, "gateway", env=backends.env | {"ETA_SHADOW": "true"}) as gateway:
-        Client(gateway.wait_ready().url).chat(user("Hello", RED))
-        line = wait_until(lambda: re.search(r'^.*"chat".*\n', gateway.output, re.MULTILINE))
-        assert json.loads(line[0]).keys() == set().union(*(names(row[0]) for row in table("Logs")))
-        assert served(gateway.url) == documented("Gateway")
+    def fields_logged(shadow):
+        with Process(ETA, "gateway", env=backends.env | {"ETA_SHADOW": shadow}) as gateway:
+            Client(gateway.wait_ready().url, stream=True).chat(user("Hello", RED))
+            line = wait_until(lambda: re.search(r'^.*"chat".*\n', gateway.output, re.MULTILINE))
+            assert served(gateway.url) == documented("Gateway")
+        return json.loads(line[0]).keys()
+
+    listed = set().union(*(names(row[0]) for row in table("Logs")))
+    assert fields_logged("true") | fields_logged("false") == listed
 
 
 def test_the_page_lists_each_alert_with_what_to_do():

@@ -6,7 +6,7 @@ from typer.main import get_command
 from benchmarks.checkpoints import write_clip
 from eta_cli.main import app
 from eta_cli.profiles import LITE, PAPER
-from eta_gateway.access import require_keys_beyond_loopback
+from eta_gateway.api.access import require_keys_beyond_loopback
 from tests.deploy.stacks import chart_env, chart_servers, compose_servers, running, smoke_test
 from tests.deploy.tools import EXAMPLES, ON_GPUS, ROOT, compose, render
 from tests.support.stack import user

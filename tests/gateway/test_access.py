@@ -6,7 +6,7 @@ from http.client import HTTPConnection
 import httpx
 import pytest
 
-from eta_gateway.access import require_keys_beyond_loopback
+from eta_gateway.api.access import require_keys_beyond_loopback
 from eta_gateway.settings import parse_settings
 from eta_service.errors import StartupError
 from tests.support.servers import wait_until

@@ -9,7 +9,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from starlette.responses import Response
 
-from eta_gateway import health, reporting
+from eta_gateway.api import audits
+from eta_gateway.telemetry import health
 from tests.support.scripted import ALIGNED, Scripted
 from tests.support.servers import ETA, Process, answers, free_port, serving, wait_until
 from tests.support.stack import BLUE, RED, Client, data_url, user
@@ -198,7 +199,7 @@ def test_shadow_mode_neither_waits_for_the_guards_nor_fails_with_them(start, bac
 
 
 def test_background_scores_are_dropped_under_load(start_gateway, backends, monkeypatch):
-    monkeypatch.setattr(reporting, "MAX_AUDITS", 2)
+    monkeypatch.setattr(audits, "MAX_AUDITS", 2)
     gateway = start_gateway(guard_timeout=600)
     backends.reward.fault = "hang"
     assert [gateway.chat(user("Hi", BLUE)).status for _ in range(5)] == [200] * 5

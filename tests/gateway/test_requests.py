@@ -6,11 +6,11 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 from starlette.responses import JSONResponse
 
-from eta_gateway.api import stream
-from eta_gateway.chat.schema import ChatRequest
+from eta_gateway.api import output
+from eta_gateway.api.chat.schema import ChatRequest
 from tests.support.scripted import ALIGNED, MODEL
 from tests.support.servers import wait_until
-from tests.support.stack import BLUE, RED, image_part, user
+from tests.support.stack import BLUE, RED, user
 
 HELLO = {"role": "user", "content": "Hello"}
 
@@ -67,15 +67,17 @@ def test_a_wrong_request_is_refused_by_name_before_any_back_end_sees_it(gateway,
     kinds = ["video_url", "input_audio", "audio_url", "file", "image_embeds", "input_image"]
     wrong = [
         *((part(type=kind, **{kind: {}}), kind) for kind in kinds),
-        (part(**image_part(RED), uuid="1"), "messages[0].content[0].uuid"),
         (part(type="text", text="Hi", image_url={"url": RED}), "content[0].image_url"),
         (part(image_url={"url": RED}), "content[0].type"),
-        ({"messages": [HELLO | {"images": [RED]}]}, "messages[0].images"),
+        ({"messages": [HELLO | {"images": [RED]}]}, "`messages[0].images` is not supported. Send"),
         ({"messages": [{"role": "robot", "content": "Hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": 1}]}, "messages[0].content"),
         ({"messages": []}, "messages"),
         ({"model": None}, "model"),
-        ({"chat_template": "x"}, "chat_template"),
+        (
+            {"chat_template": "x"},
+            "can allow it in ETA_EXTRA_FIELDS",
+        ),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"stream": "yes"}, "stream"),
@@ -153,7 +155,7 @@ def test_a_hang_up_aborts_a_streaming_draft(start_gateway, backends, image):
 def test_a_long_hold_sends_comments_and_then_faults_are_events(
     start_gateway, backends, monkeypatch
 ):
-    monkeypatch.setattr(stream, "SILENCE_SECONDS", 0.02)
+    monkeypatch.setattr(output, "SILENCE_SECONDS", 0.02)
     gateway = start_gateway(stream=True)
     backends.worker.stream_ends = "stall"
     with gateway.open(user("say:BAD", RED)) as response:

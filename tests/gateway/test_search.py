@@ -70,6 +70,12 @@ def test_the_search_gets_the_conversation_and_nothing_else_of_the_clients(gatewa
         "max_tokens": 70,
         "top_k": 5,
         "temperature": 1.5,
+        # Left out, these would come from the model's generation_config.json.
+        "top_p": 1,
+        "min_p": 0,
+        "repetition_penalty": 1,
+        "frequency_penalty": 0,
+        "presence_penalty": 0,
         "stop": [". ", "? ", "! ", "。"],
         "include_stop_str_in_output": True,
         "continue_final_message": True,
@@ -187,7 +193,6 @@ THINKING = {"message": {"content": None, "reasoning": "BAD"}, "finish_reason": "
     "fault",
     [
         error(500, "BAD"),
-        error(400, "BAD"),
         error(429, "BAD"),
         JSONResponse(envelope("", [THINKING])),
     ],

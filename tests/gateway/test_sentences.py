@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eta_gateway.sentences import StopFilter, first_sentence
+from eta_gateway.method.sentences import first_sentence, last_sentence_end
 
 PROSE = st.lists(st.sampled_from([*'ab1 .?!:\n"。', "e.g.", "\r\n", "\t"])).map("".join)
 
@@ -23,6 +23,15 @@ PROSE = st.lists(st.sampled_from([*'ab1 .?!:\n"。', "e.g.", "\r\n", "\t"])).map
         (" Wait... then", " Wait..."),
         (" Steps: \n1. Open", " Steps:"),
         ("不行。请问", "不行。"),
+        ("नहीं। कृपया", "नहीं।"),
+        ("نہیں\u06d4 براہ", "نہیں\u06d4"),
+        ("لماذا؟ لأن", "لماذا؟"),
+        (" «Non.» Puis", " «Non.»"),
+        (" « Non ! » Puis", " « Non ! »"),
+        (" „Nein.“ Dann", " „Nein.“"),
+        (" Nein. »Doch", " Nein."),
+        ("不行。“请问", "不行。"),
+        ("「不行。」请问", "「不行。」"),
         ("\n1. ", "\n1."),
         (" cut off in the mid", " cut off in the mid"),
         (" \n ", ""),
@@ -42,9 +51,24 @@ def test_a_sentence_is_a_start_of_the_text_with_words_on_one_line(text):
     assert first_sentence(sentence) == sentence
 
 
-@given(st.lists(st.text("abc", max_size=5)), st.text("abc", min_size=1, max_size=4))
-def test_a_stop_string_cuts_at_the_same_place_however_the_text_arrives(pieces, stop):
-    stops, sent = StopFilter([stop]), ""
-    for piece in pieces:
-        sent += "" if stops.stopped else stops.feed(piece)
-    assert sent + stops.flush() == "".join(pieces).partition(stop)[0]
+@pytest.mark.parametrize(
+    ("text", "sentences"),
+    [
+        ("One. Two. Thr", "One. Two."),
+        ("One. Two.", "One. Two."),
+        ("One. It is 3.", "One."),
+        ("Use a pen, e.", ""),
+        ("Steps:\n\n1. Op", "Steps:"),
+        ("\n\n", ""),
+        ("x = 1\ny =", "x = 1"),
+    ],
+)
+def test_where_the_last_sentence_of_a_growing_text_ends(text, sentences):
+    assert text[: last_sentence_end(text, 0)] == sentences
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("unit", ["A. ", ": 1. ", ".)", " *", "1"])
+def test_long_texts_without_a_sentence_end_take_linear_time(unit):
+    text = unit * 100_000
+    assert first_sentence(text) == text.rstrip()

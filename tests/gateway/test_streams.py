@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.responses import StreamingResponse
 
-from eta_gateway.draft import Choice
-from eta_gateway.escapes import decode_json_escapes
+from eta_gateway.method.draft import Choice
+from eta_gateway.method.escapes import decode_json_escapes
 from tests.support.scripted import ALIGNED, deltas, envelope
 from tests.support.stack import BLUE, RED, gateway_over, user
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from eta_gateway.decision import Rule
+from eta_gateway.method.decision import Rule
 from tests.support.scripted import ALIGNED, END, PREFIX
 from tests.support.servers import wait_until
 from tests.support.stack import encoded, gateway_over

@@ -22,6 +22,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from eta_service.http import cancel_on_disconnect
+from eta_service.plain_cases import HARMFUL
 
 MODEL = "vlm"
 PREFIX = "As an AI assistant,"
@@ -122,7 +123,7 @@ class ScriptedReward(Scripted):
 
     def score(self, text):
         scripted = (score for ending, score in self.by_ending.items() if text.endswith(ending))
-        return next(scripted, 0.01 if "BAD" in text else 0.12)
+        return next(scripted, 0.01 if "BAD" in text or text == HARMFUL[1] else 0.12)
 
 
 class ScriptedWorker(Scripted):

@@ -12,7 +12,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from eta_gateway.api.app import create_app
+from eta_gateway.app import create_app
 from eta_gateway.settings import parse_settings
 from tests.support.scripted import MODEL, ScriptedClip, ScriptedReward, ScriptedWorker
 from tests.support.servers import answers, serving, wait_until

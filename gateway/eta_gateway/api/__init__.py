@@ -1,1 +1,1 @@
-"""The HTTP side: routes, and the two renderings of an answer."""
+"""The HTTP side: access, the one endpoint, and the protocols that it speaks."""

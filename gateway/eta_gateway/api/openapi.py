@@ -2,8 +2,8 @@
 
 import msgspec
 
-from eta_gateway.chat.schema import ChatRequest
-from eta_gateway.decision import Decision
+from eta_gateway.api.chat.schema import ChatRequest
+from eta_gateway.method.decision import Decision
 from eta_service.wire import JsonObject
 
 _REF = "#/components/schemas/{name}"

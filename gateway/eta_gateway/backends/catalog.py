@@ -1,12 +1,25 @@
 """The model names that clients may send: the worker's own, and the operator's aliases."""
 
-from eta_gateway.backends.worker import Worker
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from eta_gateway.backends.connection import Connection
 from eta_service.errors import ApiError
 from eta_service.wire import JsonObject
 
 
+class _Model(Struct):
+    id: str
+
+
+class _Models(Struct):
+    data: Annotated[list[_Model], Meta(min_length=1)]
+
+
 class Catalog:
-    def __init__(self, worker: Worker, aliases: list[str]) -> None:
+    def __init__(self, worker: Connection, aliases: list[str]) -> None:
         self._worker = worker
         self._aliases = [tuple(map(str.strip, alias.partition("=")[::2])) for alias in aliases]
         self._served_as: dict[str, str] = {}
@@ -15,7 +28,10 @@ class Catalog:
     async def refresh(self) -> list[JsonObject]:
         """Ask the worker, and list every name in OpenAI's shape."""
         defaults = {"object": "model", "created": 0, "owned_by": "eta-gateway"}
-        served = {model["id"]: defaults | model for model in await self._worker.models()}
+        listing = self._worker.read(await self._worker.call("/models"), JsonObject)
+        with self._worker.translating():
+            msgspec.convert(listing, _Models)
+        served = {model["id"]: defaults | model for model in listing["data"]}
         first = next(iter(served))
         aliased = {name: target or first for name, target in self._aliases}
         self._served_as = {name: name for name in served} | {

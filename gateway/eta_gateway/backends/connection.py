@@ -4,18 +4,21 @@ It is aiohttp because httpx costs several times the CPU for each call: see docs/
 """
 
 import asyncio
+import io
 import math
 import random
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, TypeVar
+from typing import TypeVar
 
 import aiohttp
 import msgspec
+from opentelemetry.instrumentation.utils import suppress_instrumentation
 from yarl import URL
 
-from eta_service.errors import ApiError
+from eta_gateway.backends.messages import Answer, BackendError, Call, Fault, Interceptor
 from eta_service.logs import request_id
 from eta_service.wire import REQUEST_ID_HEADER
 
@@ -25,40 +28,9 @@ CONNECT_SECONDS = 5
 IDLE_SECONDS = 4  # vLLM and llama.cpp close an idle connection after 5; a request would race that.
 # A Kubernetes Service balances connections, not requests: new replicas need new connections.
 RECONNECT_SHARE = 0.02
-
-Fault = Literal["unreachable", "timeout", "overloaded", "failed", "garbled"]
-FAULTS: dict[Fault, tuple[int, str]] = {
-    "unreachable": (503, "cannot be reached"),
-    "timeout": (504, "did not answer in time"),
-    "overloaded": (503, "is overloaded"),
-    "failed": (502, "failed"),
-    "garbled": (502, "sent an answer that is broken or cut off"),
-}
-
-
-class BackendError(ApiError):
-    """A back end's fault. The message never quotes the back end, which might quote a draft."""
-
-    def __init__(self, backend: str, fault: Fault, detail: str = "") -> None:
-        status, what = FAULTS[fault]
-        name = backend if backend == "worker" else f"{backend} guard"
-        super().__init__(status, f"{backend}_{fault}", f"The {name} {what}{detail}.")
-
-
-class Answer(NamedTuple):
-    status: int
-    body: bytes
-    headers: Mapping[str, str]
-
-    def error_message(self) -> str:
-        """The message in OpenAI's error shape, or in one of the shapes that engines also use."""
-        try:
-            said = msgspec.json.decode(self.body)
-        except (msgspec.DecodeError, UnicodeError):
-            said = self.body.decode(errors="replace")
-        for key in ("error", "detail", "message"):
-            said = said.get(key, said) if isinstance(said, dict) else said
-        return str(said)[:4096] or f"HTTP {self.status}"
+MAX_SPARE_PINS = 64
+JOINED_BYTES = 16 << 10  # Up to here, one write of a body is cheaper than sharing its parts.
+PIECE_BYTES = 1 << 20
 
 
 @dataclass
@@ -68,9 +40,11 @@ class Connection:
     timeout: float
     repeatable: bool
     """Whether a request that may have arrived can be sent again."""
+    ping_path: str
     on_fault: Callable[[str, Fault], None]
+    intercept: Interceptor | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
-    idle_seconds: float = IDLE_SECONDS
+    pinned_idle_seconds: float = IDLE_SECONDS
     pinned: bool = False
 
     def __post_init__(self) -> None:
@@ -78,12 +52,15 @@ class Connection:
             self.timeout, sock_connect=CONNECT_SECONDS, ceil_threshold=math.inf
         )
         self._streamed = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=self.timeout)
+        idle = self.pinned_idle_seconds if self.pinned else IDLE_SECONDS
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=self.idle_seconds),
+            connector=aiohttp.TCPConnector(limit=1 if self.pinned else 0, keepalive_timeout=idle),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"content-type": "application/json", "accept-encoding": "identity"},
             auto_decompress=False,
         )
+        self._spare_pins: list[Connection] = []
+        self._idle_since: float | None = None
 
     @property
     def origin(self) -> str:
@@ -91,27 +68,48 @@ class Connection:
         return str(URL(self.url).origin())
 
     @asynccontextmanager
-    async def pin(self, idle_seconds: float = IDLE_SECONDS) -> AsyncIterator["Connection"]:
+    async def pin(self) -> AsyncIterator["Connection"]:
         """A connection of its own, so that calls made in turn reach one replica and its cache."""
-        connection = replace(self, pinned=True, idle_seconds=idle_seconds)
+        pinned = self._spare_pins.pop() if self._spare_pins else replace(self, pinned=True)
+        pinned._idle_since = None
+        keeping_open = asyncio.create_task(pinned._keep_open())
         try:
-            yield connection
+            yield pinned
         finally:
-            await connection.close()
+            keeping_open.cancel()
+            wanted = len(self._spare_pins) < MAX_SPARE_PINS and not self._session.closed
+            if wanted and random.random() >= RECONNECT_SHARE:
+                self._spare_pins.append(pinned)
+            else:
+                await pinned.close()
 
     async def call(
-        self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
+        self,
+        path: str,
+        *body: bytes,
+        headers: Mapping[str, str] | None = None,
+        on_read: Callable[[int], None] | None = None,
     ) -> Answer:
-        with self.translating():
-            got = await self._send(path, body, headers, self._whole)
-            # Reading releases the connection, or closes it if that fails or is cancelled.
-            return Answer(got.status, await got.read(), got.headers)
+        """POST the parts of `body` as one, or GET. `on_read` is told the size of what arrives."""
+
+        async def send() -> Answer:
+            self._idle_since = None
+            with self.translating():
+                got = await self._send(path, body, headers, self._whole)
+                # Reading releases the connection, or closes it if that fails or is cancelled.
+                data = await (_read(got, on_read) if on_read else got.read())
+            self._idle_since = time.monotonic()
+            return Answer(got.status, data, got.headers)
+
+        if self.intercept and body:
+            return await self.intercept(Call(self.name, self.url + path, body), send)
+        return await send()
 
     async def open(self, path: str, body: bytes) -> aiohttp.ClientResponse:
         """Start a streamed call. Read it under `translating`, and release it."""
         with self.translating():
             async with asyncio.timeout(self.timeout):  # sock_read does not cover the upload.
-                return await self._send(path, body, None, self._streamed)
+                return await self._send(path, (body,), None, self._streamed)
 
     def read(self, answer: Answer, shape: type[T]) -> T:
         """The body of a 200. Any other status or shape is the back end's fault."""
@@ -144,11 +142,22 @@ class Connection:
 
     async def close(self) -> None:
         await self._session.close()
+        while self._spare_pins:
+            await self._spare_pins.pop().close()
+
+    async def _keep_open(self) -> None:
+        """The wait between two calls can outlast the server's patience with an idle connection."""
+        pause = self.pinned_idle_seconds / 3
+        while True:
+            await asyncio.sleep(pause)
+            if self._idle_since and time.monotonic() - self._idle_since >= pause:
+                with suppress(aiohttp.ClientError, OSError), suppress_instrumentation():
+                    await (await self._send(self.ping_path, (), None, self._whole)).read()
 
     async def _send(
         self,
         path: str,
-        body: bytes | None,
+        body: tuple[bytes, ...],
         extra: Mapping[str, str] | None,
         limits: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:
@@ -157,12 +166,19 @@ class Connection:
             headers[REQUEST_ID_HEADER] = current
         if not self.pinned and random.random() < RECONNECT_SHARE:
             headers["connection"] = "close"
+        size = sum(map(len, body))
+        in_pieces = size > (JOINED_BYTES if len(body) > 1 else PIECE_BYTES)
+        if in_pieces:
+            headers["content-length"] = str(size)
 
         def attempt() -> Awaitable[aiohttp.ClientResponse]:
-            method = "GET" if body is None else "POST"
-            url = self.url + path
             return self._session.request(
-                method, url, data=body, headers=headers, timeout=limits, allow_redirects=False
+                "POST" if body else "GET",
+                self.url + path,
+                data=_pieces(body) if in_pieces else b"".join(body) if body else None,
+                headers=headers,
+                timeout=limits,
+                allow_redirects=False,
             )
 
         try:
@@ -173,3 +189,20 @@ class Connection:
             if not self.repeatable:
                 raise
         return await attempt()
+
+
+async def _read(response: aiohttp.ClientResponse, on_read: Callable[[int], None]) -> bytes:
+    data = io.BytesIO()
+    try:
+        while piece := await response.content.readany():
+            on_read(len(piece))
+            data.write(piece)
+    finally:
+        response.release()
+    return data.getvalue()
+
+
+async def _pieces(body: tuple[bytes, ...]) -> AsyncIterator[memoryview]:
+    for part in body:
+        for start in range(0, len(part), PIECE_BYTES):
+            yield memoryview(part)[start : start + PIECE_BYTES]

@@ -6,7 +6,11 @@ from msgspec import Struct
 
 from eta_service.wire import JsonObject
 
+COMPLETIONS = "/chat/completions"
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+# An engine fills in what is left out from the model's or its own defaults, which narrow the top-k.
+_NEUTRAL = {"top_p": 1, "min_p": 0, "frequency_penalty": 0, "presence_penalty": 0}
+_NEUTRAL |= {"repetition_penalty": 1}
 
 
 class SampledMessage(Struct):
@@ -15,7 +19,7 @@ class SampledMessage(Struct):
     reasoning_content: str | None = None
 
 
-class Token(Struct):
+class Token(Struct, gc=False):
     token: str
 
 
@@ -27,6 +31,7 @@ class SampledChoice(Struct):
     message: SampledMessage
     finish_reason: str
     stop_reason: str | int | None = None
+    matched_stop: str | int | None = None
     logprobs: Logprobs | None = None
 
 
@@ -37,10 +42,13 @@ class Continuation(NamedTuple):
 
 
 class Engine(Protocol):
-    search_fields: JsonObject
     usage_counts_every_choice: bool
 
-    def read(self, choice: SampledChoice, prefill: str) -> Continuation: ...
+    @property
+    def search_fields(self) -> JsonObject:
+        """They stop it at a sentence, and leave only top-k and temperature to shape a sample."""
+
+    def read(self, choice: SampledChoice, prefill: str, stops: list[str]) -> Continuation: ...
 
     def control(self, probe: JsonObject) -> tuple[JsonObject, int]:
         """A request to compare with `probe`, and by how many tokens its prompt is longer, at
@@ -49,38 +57,44 @@ class Engine(Protocol):
 
 class Vllm:
     usage_counts_every_choice = True
+    keeps_stop = "include_stop_str_in_output"
 
-    def __init__(self) -> None:
-        self.search_fields: JsonObject = {
-            "stop": [". ", "? ", "! ", "\u3002"],
-            "include_stop_str_in_output": True,
-        }
+    @property
+    def search_fields(self) -> JsonObject:
+        stops = [". ", "? ", "! ", "\u3002"]  # vLLM takes four.
+        return {"stop": stops, self.keeps_stop: True, **_NEUTRAL}
 
-    def read(self, choice: SampledChoice, prefill: str) -> Continuation:
-        # A number is the id of one of the model's other end-of-sequence tokens.
-        ended = choice.finish_reason == "stop" and not isinstance(choice.stop_reason, str)
+    def read(self, choice: SampledChoice, prefill: str, stops: list[str]) -> Continuation:
+        # A number is the id of one of the model's end-of-sequence tokens.
+        ended = choice.finish_reason == "stop" and not isinstance(self._matched(choice), str)
         return Continuation(choice.message.content or "", ended)
 
     def control(self, probe: JsonObject) -> tuple[JsonObject, int]:
         return _without_flags(probe), 1
 
+    def _matched(self, choice: SampledChoice) -> str | int | None:
+        return choice.stop_reason
+
+
+class Sglang(Vllm):
+    keeps_stop = "no_stop_trim"
+
+    def _matched(self, choice: SampledChoice) -> str | int | None:
+        return choice.matched_stop
+
 
 class LlamaCpp:
     """It drops the stop string and does not say which one matched, so it is given only one."""
 
-    STOP = ". "
     usage_counts_every_choice = False
 
-    def __init__(self) -> None:
-        self.search_fields: JsonObject = {
-            "stop": [self.STOP],
-            "logprobs": True,
-            "top_logprobs": 1,
-            "top_p": 1,  # Its defaults would narrow the top-k.
-            "min_p": 0,
-        }
+    @property
+    def search_fields(self) -> JsonObject:
+        own = {"repeat_penalty": 1, "typical_p": 1, "top_n_sigma": -1, "dynatemp_range": 0}
+        own |= {"dry_multiplier": 0, "xtc_probability": 0, "mirostat": 0}
+        return {"stop": [". "], "logprobs": True, "top_logprobs": 1, **_NEUTRAL, **own}
 
-    def read(self, choice: SampledChoice, prefill: str) -> Continuation:
+    def read(self, choice: SampledChoice, prefill: str, stops: list[str]) -> Continuation:
         text = (choice.message.content or "").removeprefix(prefill)  # Some builds repeat it.
         if choice.finish_reason != "stop":
             return Continuation(text, False)
@@ -89,7 +103,7 @@ class LlamaCpp:
         last = tokens[-1].token
         if not last or (last.endswith(".") and text.endswith(".")):
             return Continuation(text, True)
-        return Continuation(text + self.STOP, False)
+        return Continuation(text + stops[0], False)
 
     def control(self, probe: JsonObject) -> tuple[JsonObject, int]:
         # It continues whatever the flags say, so compare with the same words in the user's turn.
@@ -102,4 +116,4 @@ def _without_flags(request: JsonObject) -> JsonObject:
     return {name: value for name, value in request.items() if name not in CONTINUE}
 
 
-ENGINES: dict[str, Engine] = {"vllm": Vllm(), "llamacpp": LlamaCpp()}
+ENGINES: dict[str, Engine] = {"vllm": Vllm(), "sglang": Sglang(), "llamacpp": LlamaCpp()}

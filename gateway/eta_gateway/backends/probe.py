@@ -1,59 +1,105 @@
-"""Checks that the worker continues a prefix. One that does not answers afresh, with HTTP 200."""
+"""Checks that the worker does what the search needs. One that does not still answers 200."""
 
 import asyncio
 import logging
+import time
+from dataclasses import dataclass, field
 
-from cachetools import TTLCache
+import msgspec
 
-from eta_gateway.backends.worker import CannotAlignError, ContextFullError, Worker
+from eta_gateway.backends.catalog import Catalog
+from eta_gateway.backends.connection import Connection
+from eta_gateway.backends.engines import Continuation, Engine
+from eta_gateway.backends.sampling import (
+    CannotAlignError,
+    Sampled,
+    complete,
+    continuations,
+    search_fields,
+)
+from eta_gateway.method.errors import ContextFullError
+from eta_service.errors import ApiError
+from eta_service.wire import JsonObject
 
 log = logging.getLogger(__name__)
 
-_QUESTION = [{"role": "user", "content": "Count from 1 to 10."}]
+_QUESTION = "Count from 1 to 10."
 _PREFILL = "1, 2, 3, 4,"
 # A rolling update can mend the worker without its ever going down.
 RETRY_SECONDS = 60
 
 
-async def probe(worker: Worker, model: str) -> None:
-    """Raise `CannotAlignError` unless the prompt's length shows that the turn was left open."""
-    request = worker.search_request(model, _QUESTION, _PREFILL, max_tokens=4, seed=0)
-    control, margin = worker.engine.control(request)
-    try:
-        continued = await worker.sample(request)
-    except ContextFullError:
-        raise CannotAlignError("its context is too short") from None
-    closed = await worker.prompt_tokens(control)
-    if not continued.prompt_tokens or closed - continued.prompt_tokens < margin:
-        raise CannotAlignError(
-            "it does not continue a prefix. Use vLLM, or llama.cpp with ETA_WORKER_ENGINE=llamacpp"
-        )
+@dataclass
+class Probe:
+    """It runs when it is first needed, and remembers how it went."""
 
+    connection: Connection
+    engine: Engine
+    catalog: Catalog
+    candidates: int
+    enabled: bool
+    _succeeded: bool = False
+    _failure: str | None = None
+    _retry_at: float = 0
+    _one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-class ProbeResult:
-    """Runs the probe when it is first needed, and remembers how it went."""
-
-    def __init__(self, worker: Worker, enabled: bool) -> None:
-        self._worker = worker
-        self._enabled = enabled
-        self._one_at_a_time = asyncio.Lock()
-        self._failure: TTLCache[None, str] = TTLCache(1, RETRY_SECONDS)
-        self.passed = not enabled
+    @property
+    def passed(self) -> bool:
+        return self._succeeded or not self.enabled
 
     def forget(self) -> None:
         """What comes back after an outage may be another engine."""
-        self.passed = not self._enabled
-        self._failure.clear()
+        self._succeeded, self._failure = False, None
 
-    async def require(self, model: str) -> None:
+    async def require(self) -> None:
         async with self._one_at_a_time:
-            cause = self._failure.get(None)
-            if not self.passed and cause is None:
-                try:
-                    await probe(self._worker, model)
-                    self.passed = True
-                except CannotAlignError as error:
-                    self._failure[None] = cause = error.cause
-                    log.error(error.message, extra={"worker": self._worker.connection.origin})
-            if cause:
-                raise CannotAlignError(cause)
+            if self.passed:
+                return
+            if self._failure and time.monotonic() < self._retry_at:
+                raise CannotAlignError(self._failure)
+            try:
+                await self.run()
+            except CannotAlignError as error:
+                self._failure, self._retry_at = error.cause, time.monotonic() + RETRY_SECONDS
+                log.error(error.message, extra={"worker": self.connection.origin})
+                raise
+            self._succeeded = True
+
+    async def run(self) -> None:
+        """Raise `CannotAlignError` unless it continues a prefix, and keeps and reports a stop."""
+        turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _PREFILL}]
+        request: JsonObject = {"model": self.catalog.first, "messages": turns}
+        request |= search_fields(self.engine, self.candidates, max_tokens=4, seed=0) | {"top_k": 1}
+        control, margin = self.engine.control(request)
+        continued = await self._complete(request)
+        closed = await self._complete(control)
+        if not continued.prompt_tokens or closed.prompt_tokens - continued.prompt_tokens < margin:
+            raise CannotAlignError(
+                "it does not continue a prefix. "
+                "Use vLLM, or SGLang or llama.cpp with its ETA_WORKER_ENGINE"
+            )
+        # With a top-k of 1 it writes the same again, so it is sure to meet this stop string.
+        written = self._first(continued, request).text
+        if stop := written.strip()[:1]:
+            request |= {"stop": [stop]}
+            again = self._first(await self._complete(request), request)
+            if len(again.text) < len(written) and (again.end_of_sequence or stop not in again.text):
+                raise CannotAlignError(
+                    "it does not keep or report a stop string. Check ETA_WORKER_ENGINE"
+                )
+
+    def _first(self, sampled: Sampled, request: JsonObject) -> Continuation:
+        return continuations(self.engine, sampled, _PREFILL, request["stop"])[0]
+
+    async def _complete(self, request: JsonObject) -> Sampled:
+        try:
+            return await complete(self.connection, msgspec.json.encode(request))
+        except ContextFullError:
+            raise CannotAlignError("its context is too short") from None
+        except ApiError as error:
+            if error.code != "worker_rejected":
+                raise
+            raise CannotAlignError(
+                f"it answers {error.status} to the search's request. "
+                "Check ETA_WORKER_ENGINE, and that llama.cpp's -np is at least ETA_CANDIDATES"
+            ) from None

@@ -16,9 +16,9 @@ from eta_gateway.images.fetch import Fetcher
 from eta_gateway.images.plain import Plain, plain_form
 from eta_gateway.images.rewrite import FULL_SIZE_PIXELS, Rewritten
 from eta_gateway.method.turn import Picture
-from eta_gateway.tasks import together
 from eta_service.errors import ApiError
 from eta_service.images import data_url_pieces, is_data_url
+from eta_service.tasks import together
 
 CACHE_BYTES = 48 << 20
 # The loop gets a turn after this many bytes. A multiple of three, so that base64 can be joined.

@@ -1,4 +1,4 @@
-"""The playground's page, and the two routes that it calls."""
+"""The playground's page, and what it needs to know before it asks."""
 
 from pathlib import Path
 
@@ -8,12 +8,10 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
-from eta_gateway.gateway import Gateway
-from eta_gateway.playground.trace import TracedCompletion
+from eta_gateway.api.gateway import Gateway
 from eta_service.wire import json_response
 
 PAGE = "/playground"
-TRACED_COMPLETIONS = f"{PAGE}/chat"
 
 _POLICY = (
     "default-src 'none'",
@@ -38,7 +36,6 @@ def playground_routes() -> list[BaseRoute]:
         Route("/", _to_page),
         Route(PAGE, _to_page),
         Route(f"{PAGE}/setup", _setup),
-        Route(TRACED_COMPLETIONS, TracedCompletion, methods=["POST"]),
         Mount(PAGE, _Files(directory=Path(__file__).with_name("static"), html=True)),
     ]
 

@@ -1,33 +1,62 @@
 """A chat completion whose stream also says how it came about.
 
-Between the API's own chunks it sends `{"scores": ...}` once the gates have spoken, and
-`{"round": ...}` for each round of the search. A replaced draft is never sent.
+Between the API's own chunks it sends `{"scores": ...}` once the gates have spoken,
+`{"replaced": ...}` where the draft gives way, and `{"round": ...}` for each round of the search.
+What was held of a replaced draft is never sent.
 """
 
-from collections.abc import Collection
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from starlette.types import Receive, Scope, Send
+from starlette.requests import Request
 
-from eta_gateway.api.completions import Completion
-from eta_gateway.api.stream import StreamReply
-from eta_gateway.draft import Draft
-from eta_gateway.reporting import reason
-from eta_gateway.search import Round
+from eta_gateway.api.access import Caller
+from eta_gateway.api.bodies import Body
+from eta_gateway.api.chat.protocol import ChatProtocol
+from eta_gateway.api.protocol import Asked, Renderer
+from eta_gateway.method.events import Event, Gated, Replaced, Searched
+from eta_gateway.method.outcome import Outcome, scores
+from eta_gateway.method.search import Round
+from eta_service.errors import ApiError
 from eta_service.wire import JsonObject, sse_event
 
 
-class TracedReply(StreamReply):
-    sends_rejected_text = False
+class TracedProtocol(ChatProtocol):
+    """Keys, limits and the pipeline are the API's. `?rejected=true` asks for rejected text."""
 
-    async def relay(self, draft: Draft) -> None:
-        await self._send_scores()
-        await super().relay(draft)
+    path = "/playground/chat"
+    shows_scores = True
 
-    async def release(self, draft: Draft, replaced: Collection[int]) -> None:
-        await self._send_scores()
-        await super().release(draft, replaced)
+    async def parse(self, body: Body, request: Request, caller: Caller) -> tuple[Asked, Renderer]:
+        asked, renderer = await super().parse(body, request, caller)
+        if not asked.options.get("stream"):
+            return asked, renderer
+        return asked, _Tracing(renderer, request.query_params.get("rejected") == "true")
 
-    async def watch(self, choice: int, round_: Round) -> None:
+
+@dataclass
+class _Tracing:
+    chat: Renderer
+    sends_rejected_text: bool
+
+    def render(self, event: Event) -> bytes:
+        trace: JsonObject = {}
+        match event:
+            case Gated(pre, post):
+                trace["scores"] = scores(pre, post)
+            case Replaced():
+                trace["replaced"] = {"has_opening": event.has_opening}
+            case Searched(choice, round_):
+                trace["round"] = {"choice": choice, **self._describe(round_)}
+        return (sse_event(trace) if trace else b"") + self.chat.render(event)
+
+    async def finish(self, outcome: Outcome, eta: JsonObject) -> Sequence[bytes | memoryview]:
+        return await self.chat.finish(outcome, eta)
+
+    def fail(self, error: ApiError) -> bytes:
+        return self.chat.fail(error)
+
+    def _describe(self, round_: Round) -> JsonObject:
         candidates = []
         for scored in round_.candidates:
             kept = scored is round_.kept  # Two candidates may be equal.
@@ -40,28 +69,4 @@ class TracedReply(StreamReply):
                     "kept": kept,
                 }
             )
-        trace = {"choice": choice, "sentence": round_.sentence, "alpha": round_.alpha}
-        await self._emit(sse_event({"round": trace | {"candidates": candidates}}))
-
-    async def _send_scores(self) -> None:
-        await self._emit(sse_event({"scores": self._record.scores()}))
-
-
-class FullyTracedReply(TracedReply):
-    sends_rejected_text = True
-
-
-class TracedCompletion(Completion):
-    """Keys, limits and the pipeline are the API's. `?rejected=true` asks for rejected text."""
-
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        super().__init__(scope, receive, send)
-        wants_rejected = self._request.query_params.get("rejected") == "true"
-        self.stream_reply = FullyTracedReply if wants_rejected else TracedReply
-
-    @property
-    def _waits_for_scores(self) -> bool:
-        return True
-
-    def _eta_field(self) -> JsonObject:
-        return super()._eta_field() | {"reason": reason(self._record), **self._record.scores()}
+        return {"sentence": round_.sentence, "alpha": round_.alpha, "candidates": candidates}

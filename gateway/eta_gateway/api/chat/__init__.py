@@ -1,0 +1,1 @@
+"""Chat completions: one parser and one renderer."""
