@@ -32,26 +32,29 @@ class Caller(NamedTuple):
     name: str | None
     """The key's name, or None if the gateway has no keys."""
     policy: Policy
+    owner: str | None = None
+    """Whose stored data it may read. An unnamed key's does not depend on its place in the list."""
 
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
         self._policy = settings
         # Digests have one length, so the comparison shows nothing of a key's.
-        self._names: list[tuple[bytes, str]] = []
+        self._callers: list[tuple[bytes, Caller]] = []
         for position, entry in enumerate(settings.api_keys, 1):
             named = _NAMED_KEY.fullmatch(entry.get_secret_value())
             name, key = named.groups() if named else (f"key-{position}", entry.get_secret_value())
-            self._names.append((_digest(key), name))
+            owner = name if named else f"#{_digest(key).hex()}"  # No name has a "#".
+            self._callers.append((_digest(key), Caller(name, settings, owner)))
 
     def identify(self, authorization: str) -> Caller:
-        if not self._names:
+        if not self._callers:
             return Caller(None, self._policy)
         scheme, _, key = authorization.partition(" ")
         given = _digest(key.strip())
-        names = [name for digest, name in self._names if hmac.compare_digest(digest, given)]
-        if names and scheme.lower() == "bearer":
-            return Caller(names[0], self._policy)
+        callers = [caller for digest, caller in self._callers if hmac.compare_digest(digest, given)]
+        if callers and scheme.lower() == "bearer":
+            return callers[0]
         error = ApiError(401, "invalid_api_key", "Send a valid key as `Authorization: Bearer KEY`.")
         error.headers["www-authenticate"] = "Bearer"
         raise error

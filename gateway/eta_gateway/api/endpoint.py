@@ -70,7 +70,7 @@ class _Exchange:
     async def _admit_and_answer(self) -> None:
         gateway, request, record = self._gateway, self._request, self._record
         self._caller = gateway.keys.identify(request.headers.get("authorization", ""))
-        record.key_name, record.policy = self._caller
+        record.key_name, record.policy = self._caller.name, self._caller.policy
         with gateway.admission.admit() as ticket:
             asked = await self._read(ticket)
             record.stream = bool(asked.options.get("stream"))
