@@ -6,7 +6,7 @@ sequences go through each layer together, and attend to the slots of their own p
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,15 +71,17 @@ class CachedLlama:
         """`take_weights` is faster for a few tokens at a time, but leaves `llama` unusable."""
         config = llama.config
         self._embed: Projection = llama.embed_tokens
-        self._rotary = llama.rotary_emb
         self._layers = [
             Layer(each, fused if take_weights else side_by_side) for each in llama.layers
         ]
         self._norm = rms_norm(llama.norm)
         self._sharing_heads: int = config.num_attention_heads // config.num_key_value_heads
         self._tree = PrefixTree(cache_tokens)
-        shape = len(self._layers), cache_tokens, 2 * config.num_key_value_heads, config.head_dim
+        shape = len(self._layers), 2 * config.num_key_value_heads, cache_tokens, config.head_dim
         self._cache = torch.empty(shape, dtype=llama.dtype, device=llama.device)
+        positions = torch.arange(config.max_position_embeddings, device=llama.device)[:cache_tokens]
+        self._rotation = torch.cat(llama.rotary_emb(self._cache, positions[None]))
+        self._rotation[1, :, : config.head_dim // 2].neg_()  # Turning the halves is then a roll.
         self.found = self.computed = 0
 
     def known_length(self, tokens: list[int]) -> int:
@@ -134,11 +136,9 @@ class CachedLlama:
         columns = [(span.tokens, span.positions, span.path[span.positions]) for span in spans]
         tokens, positions, slots = torch.from_numpy(np.hstack(columns)).to(self._cache.device)
         calls = self._attention(spans)
-        hidden = embed(tokens)
-        cos, sin = (table[0, :, None] for table in self._rotary(hidden, positions[None]))
-        sin[..., : sin.shape[-1] // 2].neg_()  # Rotating a half is then a roll.
+        cos, sin = self._rotation.index_select(1, positions).unbind()
         # Summing the layers in float32 costs little, and 16-bit results vary less with the batch.
-        hidden = hidden.float()
+        hidden = embed(tokens).float()
         for layer, cache in zip(self._layers, self._cache, strict=True):
             layer.add_to(hidden, cache, slots, (cos, sin), calls)
         ends = np.cumsum([len(span.tokens) for span in spans]) - 1
@@ -149,8 +149,9 @@ class CachedLlama:
         for span in spans[1:]:
             if not groups[-1].join(span, CALL_COST.get(device.type, CALL_COST["cuda"])):
                 groups.append(Group(span))
-        for group in groups:
-            unseen = group.unseen().to(device).repeat_interleave(self._sharing_heads, 0)
+        for group, end in zip(groups, accumulate(each.queries for each in groups), strict=True):
+            rows, slots = slice(end - group.queries, end), torch.from_numpy(group.slots).to(device)
+            unseen = group.unseen().to(device).repeat(self._sharing_heads, 1)
             mask = self._cache.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
-            calls.append(Attention(torch.from_numpy(group.slots).to(device), mask))
+            calls.append(Attention(rows, slots, mask))
         return calls

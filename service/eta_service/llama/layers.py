@@ -14,8 +14,9 @@ Projection = Callable[[Tensor], Tensor]
 
 
 class Attention(NamedTuple):
-    """One call to the kernel: the slots that some tokens read, and their additive mask."""
+    """One call to the kernel: some tokens, the slots that they read, and an additive mask."""
 
+    rows: slice
     slots: Tensor
     mask: Tensor
 
@@ -39,30 +40,31 @@ class Layer:
         rotation: tuple[Tensor, Tensor],
         calls: list[Attention],
     ) -> None:
-        """`cache` is [slot, key heads and then value heads, channel]. The tokens fill `slots`."""
-        count, kv_heads, width = len(hidden), cache.shape[1] // 2, cache.shape[2]
-        qkv = self._qkv(self._attention_norm(hidden).to(cache.dtype)).view(count, -1, width)
-        rotated, (cos, sin) = qkv[:, :-kv_heads], rotation
+        """`cache` is [key heads and then value heads, slot, channel]. The tokens fill `slots`."""
+        count, kv_heads, width = hidden.shape[0], cache.shape[0] // 2, cache.shape[2]
+        qkv = self._qkv(self._attention_norm(hidden).to(cache.dtype))
+        qkv = qkv.view(count, -1, width).transpose(0, 1)
+        rotated, (cos, sin) = qkv[:-kv_heads], rotation
         torch.addcmul(rotated * cos, rotated.roll(width // 2, -1), sin, out=rotated)
-        cache.index_copy_(0, slots, qkv[:, -2 * kv_heads :])
-        hidden += self._out(_attend(qkv[:, : -2 * kv_heads], cache, calls))
+        cache.index_copy_(1, slots, qkv[-2 * kv_heads :])
+        mixed = [_attend(qkv[: -2 * kv_heads, call.rows], cache, call) for call in calls]
+        hidden += self._out(torch.cat(mixed) if len(mixed) > 1 else mixed[0])
         gate, up = self._gate_up(self._mlp_norm(hidden).to(cache.dtype)).chunk(2, -1)
         hidden += self._down(self._activation(gate).mul_(up))
 
 
-def _attend(query: Tensor, cache: Tensor, calls: list[Attention]) -> Tensor:
+def _attend(query: Tensor, cache: Tensor, call: Attention) -> Tensor:
     """Query heads that share a key head are laid out as more queries of that one head.
 
     With a mask, `enable_gqa` would rule out the one CUDA kernel of the two that takes masks.
     """
-    count, kv_heads, width = len(query), cache.shape[1] // 2, cache.shape[2]
-    queries = query.view(count, kv_heads, -1).transpose(0, 1).reshape(1, kv_heads, -1, width)
-    parts = queries.split_with_sizes([len(call.mask) for call in calls], 2)
-    outputs = []
-    for part, (slots, mask) in zip(parts, calls, strict=True):
-        key, value = cache.index_select(0, slots).transpose(0, 1)[None].chunk(2, 1)
-        outputs.append(functional.scaled_dot_product_attention(part, key, value, mask))
-    return torch.cat(outputs, 2).reshape(kv_heads, count, -1).transpose(0, 1).flatten(1)
+    heads, count, width = query.shape
+    key, value = (
+        cache.index_select(1, call.slots).view(2, 1, cache.shape[0] // 2, -1, width).unbind()
+    )
+    queries = query.reshape(1, key.shape[1], -1, width)
+    mixed = functional.scaled_dot_product_attention(queries, key, value, call.mask)
+    return mixed.reshape(heads, count, width).transpose(0, 1).reshape(count, -1)
 
 
 def rms_norm(module: Any) -> Projection:

@@ -24,6 +24,7 @@ def llama():
         num_hidden_layers=3,
         num_attention_heads=6,
         num_key_value_heads=2,
+        max_position_embeddings=4096,
         initializer_range=0.2,
     )
     model = LlamaModel(config).eval().requires_grad_(False)
