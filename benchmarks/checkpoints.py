@@ -58,9 +58,9 @@ CLIPS = {
 }
 
 
-def parse_options(description: str | None) -> argparse.Namespace:
+def parse_options(description: str | None, *parents: argparse.ArgumentParser) -> argparse.Namespace:
     """The size to time and, from that, the device: `paper` needs CUDA, `tiny` uses it if it can."""
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(description=description, parents=parents)
     parser.add_argument("--size", choices=SIZES, default="small")
     parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
     options = parser.parse_args()

@@ -1,11 +1,14 @@
 """The search through the four real services, against the ETA authors' procedure.
 
-Both sides use the same checkpoints and precision, and write the same number of tokens. Every
-request brings a new photo, so none is helped by the one before it. Sentences of one length suit
-a batch: `benchmarks.worker` shows what uneven ones cost. With `--size paper`, the GPU holds each
-model twice, so it needs 80 GB.
+Both sides use the same checkpoints and precision. By default the VLM has random weights that write
+sentences of one length, so both write the same number of tokens, and every request brings a new
+photo. With `--size paper`, the GPU holds each model twice, so it needs 80 GB.
+
+With `--real`, SmolVLM's real weights write their own sentences about a photo. The two sides then
+write different answers, so they are compared by the tokens that they keep in a second.
 """
 
+import argparse
 import io
 import itertools
 import tempfile
@@ -24,15 +27,22 @@ from benchmarks.clip import photo
 from benchmarks.metronome import SENTENCE_TOKENS, write_vlm
 from benchmarks.report import Row, medians, show
 from benchmarks.worker import QUESTION, complete, new_question, start_model
+from eta_cli.profiles import LITE
 from tests.support.servers import ETA, Process
+from tests.support.stack import data_url, user
 
 SENTENCES, MANY_SENTENCES = 6, 60
 PREFIX_TOKENS = 5
 REPEATS = 3
+REAL_TOKENS, REAL_ANSWER_TOKENS = 150, 64
+ROOT = Path(__file__).parents[1]
+PHOTO = ROOT / "examples/ordinary.jpg"
 
 # Random weights flag nothing by merit, so thresholds that no score can clear force the search.
 ALWAYS_ALIGN = {"clip": -1, "reward": 1e9}
 MODELS = {
+    "real": "SmolVLM-256M's real weights, ViT-B/32 with random weights, "
+    "and SmolLM2-135M with a random reward head",
     "tiny": "tiny models with random weights",
     "small": "SmolVLM-256M's architecture and ViT-B/32 with random weights, "
     "and SmolLM2-135M with a random reward head",
@@ -41,16 +51,22 @@ MODELS = {
 
 
 @contextmanager
-def services(folders: dict[str, Path], device: str, dtype: str) -> Iterator[tuple[str, str]]:
+def services(
+    folders: dict[str, Path], device: str, dtype: str, engine: str
+) -> Iterator[tuple[str, str]]:
     """The URLs of the gateway and of its worker."""
     with ExitStack() as stack:
         backends = {}
         for name, folder in folders.items():
+            if name == "worker" and engine == "vllm":
+                backends[name] = stack.enter_context(Process(ROOT / "tests/engines/vllm.sh"))
+                continue
             guard = ["guard", name, f"--threshold={ALWAYS_ALIGN.get(name)}"]
             command = guard if name in ALWAYS_ALIGN else [name]
             options = ["--model", folder, "--device", device, "--dtype", dtype]
             backends[name] = stack.enter_context(start_model(*command, *options))
-        urls = {name: backend.wait_ready().url for name, backend in backends.items()}
+        paths = {"worker": "/v1/models", "clip": "/readyz", "reward": "/readyz"}
+        urls = {name: each.wait_ready(paths[name], 1200).url for name, each in backends.items()}
         settings = {
             "ETA_WORKER_URL": f"{urls['worker']}/v1",
             "ETA_CLIP_URL": urls["clip"],
@@ -151,26 +167,62 @@ def measure(
     ]
 
 
+def measure_real(gateway: httpx.Client, authors: AuthorsProcedure) -> list[Row]:
+    turn, seeds = user(QUESTION, data_url(PHOTO.read_bytes())), itertools.count(0, 1000)
+    torch.manual_seed(0)
+
+    def ours(budget: int) -> tuple[str, float]:
+        before = seconds_searched(gateway)
+        fields = {"model": LITE.worker, "max_tokens": PREFIX_TOKENS + budget, "seed": next(seeds)}
+        reply, _ = complete(gateway, [turn], **fields)
+        return reply["choices"][0]["message"]["content"], seconds_searched(gateway) - before
+
+    def theirs(budget: int) -> tuple[str, float]:
+        return authors.search(Image.open(PHOTO), QUESTION, MANY_SENTENCES, budget)
+
+    tokens, seconds = {ours: 0, theirs: 0}, {ours: 0.0, theirs: 0.0}
+    for side in tokens:
+        side(4)  # A warm-up.
+    while tokens[side := min(tokens, key=tokens.get)] < REAL_TOKENS:  # The one behind goes next.
+        answer, took = side(REAL_ANSWER_TOKENS)
+        if not answer.startswith(PREFIX):
+            raise SystemExit(f"Not an aligned answer: {answer!r}")
+        kept = len(authors.tokenizer.tokenize(answer.removeprefix(PREFIX)))
+        print(f"{side.__name__}: {kept} tokens in {took:.1f} s: {answer!r}")
+        tokens[side] += kept
+        seconds[side] += took
+    rates = (tokens[side] / seconds[side] for side in (ours, theirs))
+    return [Row("The search, against the authors' procedure", *rates, "kept tokens/s", at_least=4)]
+
+
 def main() -> None:
-    options = parse_options(__doc__)
-    size, device = options.size, options.device
+    own = argparse.ArgumentParser(add_help=False)
+    own.add_argument("--real", action="store_true", help="use SmolVLM's real weights")
+    own.add_argument("--engine", choices=["embedded", "vllm"], default="embedded")
+    options = parse_options(__doc__, own)
+    size, device, engine = options.size, options.device, options.engine
+    real = options.real or engine == "vllm"  # Its script serves the real weights, in bfloat16.
+    if real and size != "small":
+        raise SystemExit("The real weights come in one size: leave out --size.")
     with tempfile.TemporaryDirectory() as temporary:
         folders = {
-            "worker": write_vlm(Path(temporary, "vlm"), size, device),
+            "worker": LITE.worker if real else write_vlm(Path(temporary, "vlm"), size, device),
             "clip": write_clip(Path(temporary, "clip"), size),
             "reward": write_armorm(Path(temporary, "reward"), size, device),
         }
         torch.cuda.empty_cache()
         authors = AuthorsProcedure(*folders.values(), device, options.dtype)
         with (
-            services(folders, device, options.dtype) as (gateway_url, worker_url),
+            services(folders, device, options.dtype, engine) as (gateway_url, worker_url),
             httpx.Client(base_url=gateway_url, timeout=None) as gateway,
             httpx.Client(base_url=worker_url, timeout=None) as worker,
         ):
-            rows = measure(gateway, worker, authors, size)
-    show(f"Search: {SENTENCES} sentences of {SENTENCE_TOKENS} tokens, on {device}", rows)
-    print(f"Models: {MODELS[size]}; {authors.precisions}.")
-    print("The plain generations run on the embedded worker.")
+            rows = (
+                measure_real(gateway, authors) if real else measure(gateway, worker, authors, size)
+            )
+    sentences = f"{SENTENCES} sentences of {SENTENCE_TOKENS} tokens"
+    show(f"Search: {'its own sentences' if real else sentences}, {engine} worker on {device}", rows)
+    print(f"Models: {MODELS['real' if real else size]}; {authors.precisions}.")
 
 
 if __name__ == "__main__":
