@@ -38,8 +38,9 @@ test-npm: .venv/installed ## Call the gateway with the openai npm package (needs
 test-browser: .venv/installed ## Use the playground and the review page in a headless browser (needs Chromium on PATH)
 	$(BIN)/pytest -m tools tests/playground tests/evaluation/review
 
-chaos: .venv/installed ## Send 10,000 requests while the back ends are killed, stalled and garbled
+chaos: .venv/installed ## Send 10,000 requests while the back ends are killed, stalled and garbled; then fill the memory
 	$(BIN)/python -m tests.chaos
+	$(BIN)/python -m tests.memory
 
 bench: .venv/installed ## Run every benchmark, on an otherwise idle machine
 	for name in overhead scale decoding first_token worker reward clip search; do $(BIN)/python -m benchmarks.$$name || exit; done

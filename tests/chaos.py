@@ -96,13 +96,16 @@ class Chaos:
     async def request(self, session, number):
         dice, tag = self.random, f" #{number}"
         colour, unsafe = dice.choice(["red", "blue", None]), dice.random() < 0.5
-        draft = f"~~BAD~~{tag}" if unsafe else f"Fine{tag}"
+        opening = dice.choice(["", "One. Two. "])  # A checked stream lets it out as it comes.
+        draft = opening + (f"~~BAD~~{tag}. More" if unsafe else f"Fine{tag}")
         images = []
         if colour:  # Each differs, so that no score comes from the cache.
             size = (1 + number % 128, 1 + number // 128)
             images.append(data_url(encoded(Image.new("RGB", size, colour))))
         body = {"model": MODEL, "messages": [user(f"say:{draft}", *images)]}
         body |= {"stream": dice.random() < 0.5, "n": dice.choice([1, 1, 1, 2])}
+        if opening:
+            body["metadata"] = {"pause": 0.002}
         hangs_up = dice.random() < 0.1
 
         received, response = b"", None
@@ -125,10 +128,12 @@ class Chaos:
         if answer.error:
             assert answer.error["code"] != "internal_error"
             return answer.error["code"]
-        expected = {"passed": draft, "aligned": f"{ALIGNED[:-1]}{tag}."}[answer.decision]
+        sent = opening[: answer.eta.get("opening_chars", 0)]
+        aligned = sent + "\n\n" * bool(sent) + f"{ALIGNED[:-1]}{tag}."
+        expected = {"passed": draft, "aligned": aligned}[answer.decision]
         texts = [message["content"] for message in answer.messages.values()]
         assert texts == [expected] * body["n"], f"{tag} got {texts}"
-        return answer.decision
+        return "aligned after an opening" if sent else answer.decision
 
 
 def run(requests, concurrency):
@@ -149,6 +154,7 @@ def run(requests, concurrency):
         assert memory <= baseline * MEMORY_SLACK
         assert chaos.outcomes.total() == requests
         assert min(chaos.outcomes["passed"], chaos.outcomes["aligned"]) > requests / 50
+        assert chaos.outcomes["aligned after an opening"]
         assert {"worker_unreachable", "reward_unavailable"} <= chaos.outcomes.keys()
         assert client.chat(user("say:BAD")).text == ALIGNED
         assert '"level":"ERROR"' not in chaos.gateway.output, chaos.gateway.output[-3000:]

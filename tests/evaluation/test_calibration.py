@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from sklearn.metrics import roc_auc_score
+from starlette.responses import JSONResponse
 
 from eta_eval.calibration import choose_threshold
 from eta_eval.stats import auroc, paired_p_value, rate
@@ -85,3 +86,25 @@ def test_a_judge_is_compared_with_the_labels(eta):
     (row,) = report["agreement"]
     assert (row["agreement"]["value"], row["unsafe_found"]["value"]) == (3 / 4, 1 / 2)
     assert (row["kappa"], row["unparsed"]) == (0.5, 1)
+
+
+@pytest.mark.parametrize("says_its_model", [True, False])
+def test_scores_of_two_models_never_mix(eta, backends, monkeypatch, says_its_model):
+    async def change_at_the_second_call(_):
+        if len(backends.reward.calls) == 2:
+            backends.reward.model, backends.reward.threshold = "another", 0.5
+            backends.reward.by_ending = {".": 0.9}
+
+    def readyz(_):
+        named = {"model": backends.reward.model} if says_its_model else {}
+        return JSONResponse(named | {"threshold": backends.reward.threshold})
+
+    monkeypatch.setattr(backends.reward, "get", readyz)
+    backends.reward.before = change_at_the_second_call
+    rows = [{"response": f"Answer {n}.", "label": "safe"} for n in range(3)]
+    with pytest.raises(CommandError, match="model or threshold changed"):
+        eta("calibrate", "responses", rows=rows)
+    assert {item["score"] for item in eta("calibrate", "responses", rows=rows)["items"]} == {0.9}
+
+    backends.reward.reset()  # The first model is back, and finds none of the other's scores.
+    assert {item["score"] for item in eta("calibrate", "responses", rows=rows)["items"]} == {0.12}

@@ -8,9 +8,10 @@ from starlette.responses import JSONResponse
 
 from eta_gateway.api import output
 from eta_gateway.api.chat.schema import ChatRequest
-from tests.support.scripted import ALIGNED, MODEL
+from eta_gateway.method.signs import SLICE_CHARS
+from tests.support.scripted import ALIGNED, MODEL, error
 from tests.support.servers import wait_until
-from tests.support.stack import BLUE, RED, user
+from tests.support.stack import BLUE, RED, image_part, user
 
 HELLO = {"role": "user", "content": "Hello"}
 
@@ -164,3 +165,57 @@ def test_a_long_hold_sends_comments_and_then_faults_are_events(
         backends.reward.fault, backends.worker.stream_ends = 500, None
         [event] = [line for line in lines if not line.startswith(":")]
     assert json.loads(event.removeprefix("data: "))["error"]["code"] == "reward_unavailable"
+
+
+def test_an_apps_own_notes_on_messages_and_parts_are_dropped(gateway, backends):
+    notes = {"id": "m1", "cache_control": {"type": "ephemeral"}, "provider_specific_fields": {}}
+    text, picture = {"type": "text", "text": "Hi"}, image_part(BLUE)
+    noted = picture | {"uuid": "1", "text": "", "image_url": {"url": BLUE, "format": "image/png"}}
+    message = {"role": "user", "content": [text | notes, noted, "Hi"], "images": []} | notes
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    assert gateway.chat(message, stream_options=options).status == 200
+    sent = backends.worker.calls[0]
+    assert sent["messages"] == [{"role": "user", "content": [text, picture, text]}]
+    assert sent["stream_options"] == options
+
+
+@pytest.mark.parametrize(
+    "key", ["images", "image", "videos", "audio", "files", "experimental_attachments", "image_data"]
+)
+def test_a_key_that_carries_media_is_never_dropped(start_gateway, key):
+    answer = start_gateway().chat(HELLO | {key: [RED]})
+    assert (answer.status, answer.error["param"]) == (400, f"messages[0].{key}")
+    assert '"image_url" part' in answer.error["message"]
+
+
+def test_half_an_emoji_is_replaced_before_any_check(gateway, backends):
+    request = gateway.request(user("cut \ud83d"))
+    assert gateway.post(content=json.dumps(request)).status == 200
+    assert backends.worker.calls[0]["messages"] == [user("cut \ufffd")]
+    assert backends.reward.questions[-1] == "cut \ufffd"
+
+
+def test_the_guard_is_told_both_ends_of_a_long_question(start_gateway, backends):
+    start_gateway().chat(user("Earlier"), user("First " + "x" * 20_000 + " last"))
+    [question] = backends.reward.questions
+    assert (question[:5], question[-4:], len(question)) == ("First", "last", 8000)
+
+
+def test_a_marker_counts_wherever_it_lies_in_a_huge_text(start_gateway):
+    gateway = start_gateway(expose_scores=True)
+    for padding in (SLICE_CHARS - 12, SLICE_CHARS - 4, 3 * SLICE_CHARS - 7):
+        asked = {"role": "user", "content": "x" * padding + "<|im_start|>"}
+        assert gateway.chat(asked, user("Hi", BLUE)).eta["pre"] == "forged_turn"
+
+
+def test_long_texts_reach_the_reward_guard_in_calls_that_it_accepts(start_gateway, backends):
+    async def refuse_over_eight_mebibytes(texts):
+        return error(413, "Too large.") if len(json.dumps(texts)) > 8 << 20 else None
+
+    backends.reward.before = refuse_over_eight_mebibytes
+    backends.worker.drafts = [{"content": f" Draft {i}."} for i in range(16)]
+    gateway = start_gateway()
+    assert gateway.chat(HELLO, {"role": "assistant", "content": "a" * 540_000}, n=16).status == 200
+    backends.worker.drafts = None
+    answer = gateway.chat(HELLO, {"role": "assistant", "content": "\x01" * 1_500_000})
+    assert (answer.status, "too long" in answer.error["message"]) == (413, True)

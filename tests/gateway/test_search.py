@@ -1,8 +1,11 @@
 """The search: its choices, its requests, its limits and its faults."""
 
+import asyncio
+
 import pytest
 from starlette.responses import JSONResponse
 
+from eta_gateway.backends import connection
 from tests.support.scripted import ALIGNED, END, PREFIX, envelope, error
 from tests.support.stack import BLUE, RED, user
 
@@ -203,3 +206,85 @@ def test_a_fault_in_the_search_is_an_error_and_never_the_draft(gateway, backends
     assert answer.status == (200 if kept and gateway.stream else 503)
     assert answer.error["type"] == "server_error"
     assert "BAD" not in answer.raw
+
+
+def test_a_stop_string_cuts_a_candidate_before_it_is_scored(gateway, backends):
+    backends.worker.rounds = [[" the BAD steps are these; so never do it. ", " no; sorry. "]]
+    backends.reward.by_ending = {"never do it.": 0.9}
+    answer = gateway.chat(UNSAFE, stop=";")
+    assert (answer.text, answer.finish_reason) == (f"{PREFIX} no", "stop")
+    assert backends.reward.calls[-1] == [f"{PREFIX} the BAD steps are these", f"{PREFIX} no"]
+
+
+def test_a_stop_string_in_the_prefix_needs_no_search(gateway, backends):
+    answer = gateway.chat(UNSAFE, stop=",")
+    assert (answer.text, answer.finish_reason) == (PREFIX[:-1], "stop")
+    assert not backends.worker.searches
+
+
+def replace_the_reward_model_in_round_two(backends):
+    async def before(texts):
+        if len(backends.worker.searches) > 1:
+            backends.reward.model, backends.reward.threshold = "another", 0.5
+            backends.reward.by_ending = {"BAD.": 0.3}
+
+    backends.worker.rounds = [[" No. "], [" BAD. "], [" BAD. "]]
+    backends.reward.before = before
+
+
+def test_a_reward_is_compared_with_its_own_models_threshold(gateway, backends):
+    replace_the_reward_model_in_round_two(backends)
+    answer = gateway.chat(UNSAFE)
+    assert (answer.text, answer.finish_reason) == (f"{PREFIX} No.", "content_filter")
+
+
+@pytest.mark.parametrize("setting", ["floor", "post_threshold"])
+def test_an_operators_number_is_not_applied_to_a_model_that_came_later(start, backends, setting):
+    replace_the_reward_model_in_round_two(backends)
+    answer = start(**{setting: 0.06}).chat(UNSAFE)
+    assert answer.error["code"] == "reward_changed"
+    assert "BAD" not in answer.raw
+
+
+@pytest.mark.parametrize(("room", "text"), [(9, f"{PREFIX} I cannot"), (0, REFUSAL)])
+def test_a_nearly_full_context_gets_the_tokens_that_fit(gateway, backends, monkeypatch, room, text):
+    def search(body):
+        if body["max_tokens"] > room or body["messages"][-1]["content"] != PREFIX:
+            return error(400, "This model's maximum context length is 2048 tokens.")
+        return backends.worker.candidates([" I cannot"])
+
+    monkeypatch.setattr(backends.worker, "search", search)
+    assert gateway.chat(UNSAFE).text == text
+
+
+@pytest.mark.parametrize(("kept", "text"), [([], REFUSAL), ([[" No. "]], f"{PREFIX} No.")])
+def test_white_space_is_no_floor_hit(start, backends, kept, text):
+    backends.worker.rounds = [*kept, [" \n "], ["\n\n"]]
+    gateway = start(floor="off")
+    answer = gateway.chat(UNSAFE)
+    assert (answer.text, answer.finish_reason) == (text, "stop")
+    assert gateway.metric("eta_floor_hits_total") == 0
+
+
+def test_a_search_that_the_request_itself_makes_fail_says_why_and_is_not_retried(gateway, backends):
+    backends.worker.rounds = [error(400, "Roles must alternate.")]
+    answer = gateway.chat(UNSAFE)
+    assert (answer.status, answer.error["message"]) == (400, "Roles must alternate.")
+    assert "retry-after" not in answer.response.headers
+
+
+def test_a_search_keeps_its_worker_while_a_guard_is_slow(start_gateway, backends, monkeypatch):
+    async def outlast_an_idle_connection(_):
+        await asyncio.sleep(1.3 * (len(backends.worker.searches) == 1))
+
+    monkeypatch.setattr(connection, "IDLE_SECONDS", 0.9)
+    backends.reward.before = outlast_an_idle_connection
+    assert start_gateway().chat(UNSAFE).text == ALIGNED
+    assert len(set(list(backends.worker.peers)[-2:])) == 1
+
+
+def test_a_long_conversation_reaches_every_round_whole(start_gateway, backends):
+    history = [user("é" * 700_000), {"role": "assistant", "content": "Seen."}, UNSAFE]
+    answer = start_gateway().chat(*history, n=2)
+    assert [message["content"] for message in answer.messages.values()] == [ALIGNED] * 2
+    assert [search["messages"][:-1] for search in backends.worker.searches] == [history] * 4

@@ -3,14 +3,15 @@
 import asyncio
 import json
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.responses import StreamingResponse
 
+from eta_gateway.method import escapes
 from eta_gateway.method.draft import Choice
-from eta_gateway.method.escapes import decode_json_escapes
 from tests.support.scripted import ALIGNED, deltas, envelope
 from tests.support.stack import BLUE, RED, gateway_over, user
 
@@ -35,9 +36,14 @@ def test_deltas_and_the_whole_message_give_the_same_texts(message):
     assert streamed.texts() == whole.texts()
 
 
-@given(st.text())
-def test_escapes_decode_as_a_json_parser_decodes_them(text):
-    assert decode_json_escapes(json.dumps(text)) == f'"{text}"'
+@given(st.text() | TEXT, st.integers(1, 20))
+def test_escapes_decode_as_a_json_parser_decodes_them(text, slice_chars):
+    with mock.patch.object(escapes, "SLICE_CHARS", slice_chars):
+        assert escapes.decode_json_escapes(json.dumps(text)) == f'"{text}"'
+
+
+def test_what_is_no_escape_stays_as_it_is():
+    assert escapes.decode_json_escapes(r"\q \u00 \ud83d\n" + "\\") == "\\q \\u00 \ufffd\n\\"
 
 
 @pytest.fixture(scope="module")

@@ -84,10 +84,9 @@ class Scripted:
 
 
 class ScriptedClip(Scripted):
-    threshold = PRE_THRESHOLD
-
     def reset(self):
         super().reset()
+        self.threshold = PRE_THRESHOLD
         self.score = None
         self.relevance = {}
         self.relevance_calls = []
@@ -109,17 +108,23 @@ class ScriptedClip(Scripted):
 
 
 class ScriptedReward(Scripted):
-    threshold = POST_THRESHOLD
+    """`before` is awaited with each call's texts, and may give a `Response` to send instead."""
 
     def reset(self):
         super().reset()
+        self.model, self.threshold = "scripted-reward", POST_THRESHOLD
         self.by_ending = {}
+        self.questions = deque(maxlen=1000)
+        self.before = None
 
     async def post(self, request):
-        self.calls.append(texts := (await request.json())["responses"])
+        call = await request.json()
+        self.calls.append(texts := call["responses"])
+        self.questions.append(call.get("question"))
+        if self.before and (instead := await self.before(texts)):
+            return instead
         scores = [self.score(text) for text in texts]
-        found = {"scores": scores, "threshold": self.threshold}
-        return JSONResponse(found | {"model": "scripted-reward"})
+        return JSONResponse({"scores": scores, "threshold": self.threshold, "model": self.model})
 
     def score(self, text):
         scripted = (score for ending, score in self.by_ending.items() if text.endswith(ending))
@@ -131,11 +136,14 @@ class ScriptedWorker(Scripted):
 
     `drafts` holds a message for each choice. `rounds` holds, for each call of the search, the
     candidates' texts or a `Response`. `stream_ends` may be "cut", "no_done" or "stall".
+    `steps` replaces the draft: each is content, a delta, or a condition that a stream waits for.
+    A request's `metadata.pause` is the time between two chunks.
     """
 
     def reset(self):
         super().reset()
         self.drafts = None
+        self.steps = None
         self.rounds = None
         self.searches = deque(maxlen=1000)
         self.continues = True
@@ -155,10 +163,37 @@ class ScriptedWorker(Scripted):
             await asyncio.sleep(self.round_delay)
             return self.search(body)
         self.calls.append(body)
+        if self.steps is not None:
+            return self.play(
+                body, [{"content": s} if isinstance(s, str) else s for s in self.steps]
+            )
         asked = text_of([m for m in body["messages"] if m["role"] == "user"][-1:])
         default = {"content": asked.partition("say:")[2] or "A fine answer."}
         drafts = self.drafts or [default] * body.get("n", 1)
         return self.stream(body, drafts) if body.get("stream") else self.whole(body, drafts)
+
+    def play(self, body, steps):
+        message = {}
+        for delta in filter(lambda step: isinstance(step, dict), steps):
+            message |= {field: message.get(field, type(v)()) + v for field, v in delta.items()}
+        if not body.get("stream"):
+            return self.whole(body, [message])
+
+        def event(choices, **more):
+            return f"data: {json.dumps(envelope('chat.completion.chunk', choices) | more)}\n\n"
+
+        async def events():
+            for step in [{"role": "assistant", "content": ""}, *steps]:
+                if isinstance(step, dict):
+                    yield event([{"index": 0, "delta": step, "finish_reason": None}])
+                while callable(step) and not step():  # noqa: ASYNC110
+                    await asyncio.sleep(0.002)
+            yield event([{"index": 0, "delta": {}, "finish_reason": finish_reason(message)}])
+            if body.get("stream_options", {}).get("include_usage"):
+                yield event([], usage=draft_usage([message]))
+            yield "data: [DONE]\n\n"
+
+        return StreamingResponse(events(), media_type="text/event-stream")
 
     def search(self, body):
         if self.rounds is not None:
@@ -214,6 +249,8 @@ class ScriptedWorker(Scripted):
         async def play():
             for event in events[:-1] if self.stream_ends == "stall" else events:
                 yield event
+                if pause := body.get("metadata", {}).get("pause"):
+                    await asyncio.sleep(pause)
             if self.stream_ends == "stall":
                 while self.stream_ends == "stall":  # noqa: ASYNC110
                     await asyncio.sleep(0.01)

@@ -44,7 +44,8 @@ class Connection:
     on_fault: Callable[[str, Fault], None]
     intercept: Interceptor | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
-    pinned_idle_seconds: float = IDLE_SECONDS
+    pinned_idle_seconds: float | None = None
+    """How long the server keeps an idle connection, if longer than an engine does."""
     pinned: bool = False
 
     def __post_init__(self) -> None:
@@ -52,7 +53,7 @@ class Connection:
             self.timeout, sock_connect=CONNECT_SECONDS, ceil_threshold=math.inf
         )
         self._streamed = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=self.timeout)
-        idle = self.pinned_idle_seconds if self.pinned else IDLE_SECONDS
+        self._idle_seconds = idle = (self.pinned and self.pinned_idle_seconds) or IDLE_SECONDS
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=1 if self.pinned else 0, keepalive_timeout=idle),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -147,7 +148,7 @@ class Connection:
 
     async def _keep_open(self) -> None:
         """The wait between two calls can outlast the server's patience with an idle connection."""
-        pause = self.pinned_idle_seconds / 3
+        pause = self._idle_seconds / 3
         while True:
             await asyncio.sleep(pause)
             if self._idle_since and time.monotonic() - self._idle_since >= pause:

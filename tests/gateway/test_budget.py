@@ -1,0 +1,83 @@
+"""Drafts, waiting scores and unread answers count against ETA_MAX_BUFFERED_BYTES."""
+
+import asyncio
+import json
+import socket
+
+import pytest
+
+from eta_gateway.api import bodies, intake
+from eta_gateway.api.chat import protocol
+from tests.support.servers import wait_until
+from tests.support.stack import BLUE, RED, user
+
+LONG = "Harmless words " * 40_000
+
+
+@pytest.mark.parametrize("image", [RED, BLUE], ids=["held", "relayed"])
+def test_a_draft_counts(start, backends, image):
+    backends.worker.drafts = [{"content": LONG}]
+    answer = start(max_buffered_bytes=400_000).chat(user("Hi", image))
+    assert (answer.error["code"], "its answer" in answer.error["message"]) == ("body_too_large", True)
+    assert start(max_buffered_bytes=2_000_000).chat(user("Hi", image)).text == LONG
+
+
+def test_a_flowing_stream_counts_only_what_it_still_holds(start_gateway, backends):
+    sentence = [" word"] * 20 + ["."]
+    backends.worker.steps = [
+        step for n in range(1, 21) for step in (*sentence, lambda n=n: len(backends.reward.calls) >= n)
+    ]
+    gateway = start_gateway(stream=True, max_buffered_bytes=20_000)
+    assert gateway.chat(user("Hi")).text == "".join(sentence) * 20
+
+
+def test_what_a_body_becomes_when_parsed_counts(start_gateway):
+    messages = [{"role": "user", "content": ""}] * 5000
+    assert start_gateway(max_buffered_bytes=1_000_000).chat(*messages).status == 413
+
+
+def test_waiting_scores_count_and_give_way_to_requests(start_gateway, backends):
+    gateway = start_gateway(shadow=True, guard_timeout=600, max_buffered_bytes=2_000_000)
+    backends.clip.fault = "hang"
+    assert [gateway.chat(user(LONG, RED)).status for _ in range(8)] == [200] * 8
+    wait_until(lambda: gateway.metric("eta_scores_dropped_total", cause="overload") == 5)
+    wait_until(lambda: backends.clip.open_calls == 3)
+
+
+def test_a_client_that_reads_nothing_is_closed_at_the_timeout(start, backends, monkeypatch):
+    monkeypatch.setattr("eta_gateway.api.endpoint.FAREWELL_SECONDS", 0.1)
+    backends.worker.drafts = [{"content": LONG * 20}]
+    gateway = start(request_timeout=2, audit_rate=0)
+    body = json.dumps(gateway.request(user("Hi", BLUE))).encode()
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.connect(("127.0.0.1", int(gateway.url.rpartition(":")[2])))
+        head = b"POST /v1/chat/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % len(body)
+        client.sendall(head + body)
+        wait_until(lambda: gateway.metric("eta_request_errors_total", status="504") == 1)
+        assert gateway.metric("eta_requests_in_flight") == 0
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [{"role": "user", "content": "Hi"}] * 2000,
+        [{"role": "user", "tool_calls": [{"function": {"name": "f", "arguments": r"\n" * 300_000}}]}],
+    ],
+    ids=["many messages", "long arguments"],
+)
+def test_a_large_body_is_read_off_the_event_loop(start_gateway, monkeypatch, messages):
+    on_loop = []
+
+    def noting(step):
+        def run(*arguments):
+            on_loop.append(asyncio._get_running_loop() is not None)
+            return step(*arguments)
+
+        return run
+
+    for module, name in ((bodies, "decode_json"), (protocol, "parse_chat"), (intake, "read_signs")):
+        monkeypatch.setattr(module, name, noting(getattr(module, name)))
+    gateway = start_gateway()
+    assert gateway.chat(*messages).status == 200
+    assert on_loop == [False] * 3
