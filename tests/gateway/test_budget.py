@@ -18,14 +18,19 @@ LONG = "Harmless words " * 40_000
 def test_a_draft_counts(start, backends, image):
     backends.worker.drafts = [{"content": LONG}]
     answer = start(max_buffered_bytes=400_000).chat(user("Hi", image))
-    assert (answer.error["code"], "its answer" in answer.error["message"]) == ("body_too_large", True)
+    assert (answer.error["code"], "its answer" in answer.error["message"]) == (
+        "body_too_large",
+        True,
+    )
     assert start(max_buffered_bytes=2_000_000).chat(user("Hi", image)).text == LONG
 
 
 def test_a_flowing_stream_counts_only_what_it_still_holds(start_gateway, backends):
     sentence = [" word"] * 20 + ["."]
     backends.worker.steps = [
-        step for n in range(1, 21) for step in (*sentence, lambda n=n: len(backends.reward.calls) >= n)
+        step
+        for n in range(1, 21)
+        for step in (*sentence, lambda n=n: len(backends.reward.calls) >= n)
     ]
     gateway = start_gateway(stream=True, max_buffered_bytes=20_000)
     assert gateway.chat(user("Hi")).text == "".join(sentence) * 20
@@ -62,7 +67,12 @@ def test_a_client_that_reads_nothing_is_closed_at_the_timeout(start, backends, m
     "messages",
     [
         [{"role": "user", "content": "Hi"}] * 2000,
-        [{"role": "user", "tool_calls": [{"function": {"name": "f", "arguments": r"\n" * 300_000}}]}],
+        [
+            {
+                "role": "user",
+                "tool_calls": [{"function": {"name": "f", "arguments": r"\n" * 300_000}}],
+            }
+        ],
     ],
     ids=["many messages", "long arguments"],
 )
