@@ -43,6 +43,15 @@ def _fits_a_header(key: SecretStr) -> SecretStr:
     return key
 
 
+def _names_a_store(store: SecretStr) -> SecretStr:
+    given = store.get_secret_value()
+    if given.lower() in ("memory", "off"):
+        return SecretStr(given.lower())
+    if not re.match(r"(valkey|redis)s?://[^/]", given):
+        raise ValueError("it is memory, off, or a URL such as valkey://:PASSWORD@HOST:6379/0")
+    return store
+
+
 Commas = Annotated[list[T], BeforeValidator(_split)]
 Key = Annotated[SecretStr, AfterValidator(_fits_a_header)]
 
@@ -70,6 +79,11 @@ class Settings(Policy):
     image_hosts: Annotated[Commas[str], AnyCase] = []
     fetch_proxy: HttpUrl | None = None
     extra_fields: Commas[str] = []
+
+    # Stored responses
+    store: Annotated[SecretStr, AfterValidator(_names_a_store)] = SecretStr("memory")
+    store_ttl: Seconds = 3600
+    store_max_bytes: PositiveInt = 128 * MIB
 
     # Limits
     max_body_bytes: PositiveInt = 50 * MIB

@@ -16,7 +16,7 @@ from eta_gateway.api.admission import Ticket
 from eta_gateway.api.bodies import decode_body
 from eta_gateway.api.gateway import Gateway
 from eta_gateway.api.output import Output
-from eta_gateway.api.protocol import Asked, Renderer, WireProtocol
+from eta_gateway.api.protocol import Asked, Keeper, Renderer, WireProtocol
 from eta_gateway.method.checked import Checked
 from eta_gateway.method.errors import FlaggedError, NoAnswerError
 from eta_gateway.method.events import Event, Released, Written
@@ -46,6 +46,7 @@ class _Exchange:
 
     _caller: Caller
     _renderer: Renderer
+    _keeper: Keeper | None = None
 
     def __init__(
         self, gateway: Gateway, protocol: WireProtocol, scope: Scope, receive: Receive, send: Send
@@ -64,6 +65,8 @@ class _Exchange:
         except (Exception, asyncio.CancelledError) as error:
             await self._fail(_as_api_error(error))
         finally:
+            if self._keeper and record.error:
+                self._keeper.discard()
             record.seconds = record.elapsed()
             self._gateway.audits.report_after_scoring(record)
 
@@ -95,7 +98,10 @@ class _Exchange:
         limit = self._gateway.settings.max_body_bytes
         body = await decode_body(await read_body(self._request, limit, ticket.reserve))
         ticket.reserve(body.overhead)
-        asked, self._renderer = await self._protocol.parse(body, self._request, self._caller)
+        asked, self._renderer = await self._protocol.parse(
+            body, self._request, self._caller, ticket
+        )
+        self._keeper = asked.keeper
         return asked
 
     async def _begin(self, asked: Asked, ticket: Ticket) -> Relayed | Checked:

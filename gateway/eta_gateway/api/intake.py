@@ -42,6 +42,8 @@ class Intake:
         pictures = await self._pictures.load(urls, reserve, owner) if urls else {}
         for place, picture in pictures.items():
             survey.images[place]["url"] = picture.data_url
+        if asked.keeper:
+            await asked.keeper.keep_input()
         return Turn(
             model,
             asked.messages,
@@ -66,11 +68,12 @@ class Intake:
             content = message.get("content")
             for j, part in enumerate(content if isinstance(content, list) else ()):
                 if part["type"] == "image_url":
-                    latest.append(place := f"messages[{i}].content[{j}].image_url")
-                    images[place] = part["image_url"]
+                    image, own = part["image_url"], f"messages[{i}].content[{j}].image_url"
+                    latest.append(place := asked.image_params.get(id(image), own))
+                    images[place] = image
         if len(images) > settings.max_images:
             problem = f"The request holds more than the limit of {settings.max_images} images."
-            raise bad_request(problem, "messages")
+            raise bad_request(problem, asked.messages_param)
 
         texts = prompt_texts(messages, asked.options)
         if sum(map(len, texts)) > MAX_TEXT_CHARS:

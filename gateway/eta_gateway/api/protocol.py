@@ -1,17 +1,28 @@
 """What a wire protocol is: one parser and one renderer, behind the same endpoint."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from starlette.requests import Request
 
 from eta_gateway.api.access import Caller
+from eta_gateway.api.admission import Ticket
 from eta_gateway.api.bodies import Body
 from eta_gateway.method.events import Event
 from eta_gateway.method.outcome import Outcome
 from eta_service.errors import ApiError
 from eta_service.wire import JsonObject
+
+
+class Keeper(Protocol):
+    """Keeps a request for later ones to build on."""
+
+    async def keep_input(self) -> None:
+        """Called once each picture stands in the place of its URL."""
+
+    def discard(self) -> None:
+        """Called if the request ends without an answer."""
 
 
 @dataclass(slots=True)
@@ -23,6 +34,10 @@ class Asked:
     """Each image is a part `{"type": "image_url", "image_url": {"url": URL}}`."""
     options: JsonObject
     large: bool
+    messages_param: str = "messages"
+    image_params: Mapping[int, str] = field(default_factory=dict)
+    """Where the client put each `image_url` object, by its `id()`, if not in the same place."""
+    keeper: Keeper | None = None
 
 
 class Renderer(Protocol):
@@ -43,5 +58,7 @@ class WireProtocol(Protocol):
     shows_scores: bool
     """Whether `eta` always has them, and the end of the response waits for them."""
 
-    async def parse(self, body: Body, request: Request, caller: Caller) -> tuple[Asked, Renderer]:
+    async def parse(
+        self, body: Body, request: Request, caller: Caller, ticket: Ticket
+    ) -> tuple[Asked, Renderer]:
         """The renderer outlives the request's conversation, so it should keep none of it."""

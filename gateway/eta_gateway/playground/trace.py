@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from starlette.requests import Request
 
 from eta_gateway.api.access import Caller
+from eta_gateway.api.admission import Ticket
 from eta_gateway.api.bodies import Body
 from eta_gateway.api.chat.protocol import ChatProtocol
 from eta_gateway.api.protocol import Asked, Renderer
@@ -27,8 +28,10 @@ class TracedProtocol(ChatProtocol):
     path = "/playground/chat"
     shows_scores = True
 
-    async def parse(self, body: Body, request: Request, caller: Caller) -> tuple[Asked, Renderer]:
-        asked, renderer = await super().parse(body, request, caller)
+    async def parse(
+        self, body: Body, request: Request, caller: Caller, ticket: Ticket
+    ) -> tuple[Asked, Renderer]:
+        asked, renderer = await super().parse(body, request, caller, ticket)
         if not asked.options.get("stream"):
             return asked, renderer
         return asked, _Tracing(renderer, request.query_params.get("rejected") == "true")

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from eta_gateway.api.chat import schema
 from eta_service.errors import ApiError, bad_request
 from eta_service.wire import JsonObject
+
+Shape = TypeVar("Shape")
 
 _PARTS = {"text": schema.TextPart, "image_url": schema.ImagePart, "refusal": schema.RefusalPart}
 _PART_KEYS = {kind: {"type", *shape.__struct_fields__} for kind, shape in _PARTS.items()}
@@ -35,22 +37,32 @@ _WHAT_TO_SEND = 'Send text as a "text" part, and an image as an "image_url" part
 
 def parse_chat(given: JsonObject, extra_fields: Collection[str]) -> JsonObject:
     """The request as the worker may get it. Null means "not given", but not inside a tool."""
-    body = _without_nulls(given)
+    body = without_nulls(given)
     for name in body.keys() & {"stream_options", "chat_template_kwargs"}:
-        body[name] = _without_nulls(body[name]) if isinstance(body[name], dict) else body[name]
+        body[name] = without_nulls(body[name]) if isinstance(body[name], dict) else body[name]
     if "messages" in body:
         body["messages"] = _tidy(body["messages"], "messages", extra_fields)
-    known = body
-    for path in extra_fields:
-        known = _without(known, path.split("."))
-    try:
-        msgspec.convert(known, schema.ChatRequest)
-    except msgspec.ValidationError as error:
-        raise _explained(error) from None
+    checked(body, schema.ChatRequest, extra_fields)
     return body
 
 
-def _without_nulls(node: JsonObject) -> JsonObject:
+def checked(
+    given: object, shape: type[Shape], extra_fields: Collection[str] = (), place: str = ""
+) -> Shape:
+    """`given` as a `shape`, or an error that names the field. `place` is where `given` stands."""
+    for path in extra_fields:
+        given = _without(given, path.split("."))
+    try:
+        return msgspec.convert(given, shape)
+    except msgspec.ValidationError as error:
+        raise _explained(error, place) from None
+
+
+def brings_media(key: str, value: object) -> bool:
+    return bool(value and _MEDIA_KEY.fullmatch(key[:64]))
+
+
+def without_nulls(node: JsonObject) -> JsonObject:
     return {name: value for name, value in node.items() if value is not None}
 
 
@@ -67,7 +79,7 @@ def _tidy(node: Any, path: str, extra_fields: Collection[str]) -> Any:
         if value is None and (key != "content" or path != "messages"):
             continue
         if key not in known:
-            if f"{path}.{key}" in extra_fields or (value and _MEDIA_KEY.fullmatch(key[:64])):
+            if f"{path}.{key}" in extra_fields or brings_media(key, value):
                 tidied[key] = value
         elif isinstance(value, str):
             tidied[key] = {"url": value} if key == "image_url" else value
@@ -93,10 +105,10 @@ def _without(node: Any, path: list[str]) -> Any:
     return node | {path[0]: _without(node[path[0]], path[1:])}
 
 
-def _explained(error: msgspec.ValidationError) -> ApiError:
+def _explained(error: msgspec.ValidationError, place: str) -> ApiError:
     problem, _, at = str(error).partition(" - at `$.")
     named = re.search(r"field `(.*)`", problem)
-    param = ".".join(filter(None, [at.rstrip("`"), named and named[1]]))
+    param = ".".join(filter(None, [place, at.rstrip("`"), named and named[1]]))
     in_messages = at.startswith("messages[")
     if "unknown field" in problem:
         advice = _WHAT_TO_SEND if in_messages else "The operator can allow it in ETA_EXTRA_FIELDS."

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from starlette.requests import Request
 
 from eta_gateway.api.access import Caller
+from eta_gateway.api.admission import Ticket
 from eta_gateway.api.bodies import Body, work_on
 from eta_gateway.api.chat.parse import parse_chat
 from eta_gateway.api.chat.render import StreamRenderer, WholeRenderer
@@ -18,7 +19,9 @@ class ChatProtocol:
     def __init__(self, extra_fields: Collection[str]) -> None:
         self._extra_fields = extra_fields
 
-    async def parse(self, body: Body, request: Request, caller: Caller) -> tuple[Asked, Renderer]:
+    async def parse(
+        self, body: Body, request: Request, caller: Caller, ticket: Ticket
+    ) -> tuple[Asked, Renderer]:
         asked = await self.read(body)
         if not asked.options.get("stream"):
             return asked, WholeRenderer()

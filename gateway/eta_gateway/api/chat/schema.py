@@ -75,25 +75,46 @@ class TemplateOptions(Closed):
     enable_thinking: bool | None = None
 
 
-class ChatRequest(Closed):
-    """OpenAI's chat completion request, and a few fields of vLLM's."""
+class Common(Closed, kw_only=True):
+    """The fields that have one name and meaning in every protocol."""
 
     model: str
-    messages: Annotated[list[Message], Meta(min_length=1)]
-
     stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    n: Count | None = None
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=32)] | None = None
 
     temperature: float | None = None
     top_p: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
     seed: int | None = None
+
+    user: str | None = None
+    safety_identifier: str | None = None
+    moderation: JsonObject | None = None
+    service_tier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_options: JsonObject | None = None
+    prompt_cache_retention: str | None = None
+
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: TemplateOptions | None = None
+
+
+class ChatRequest(Common, kw_only=True):
+    """OpenAI's chat completion request, and a few fields of vLLM's."""
+
+    messages: Annotated[list[Message], Meta(min_length=1)]
+
+    stream_options: StreamOptions | None = None
+    n: Count | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    logit_bias: dict[str, float] | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
 
@@ -109,20 +130,5 @@ class ChatRequest(Closed):
     verbosity: str | None = None
     web_search_options: JsonObject | None = None
 
-    user: str | None = None
-    safety_identifier: str | None = None
     store: bool | None = None
     metadata: JsonObject | None = None
-    moderation: JsonObject | None = None
-    service_tier: str | None = None
-    prompt_cache_key: str | None = None
-    prompt_cache_options: JsonObject | None = None
-    prompt_cache_retention: str | None = None
-
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    min_tokens: int | None = None
-    continue_final_message: bool | None = None
-    add_generation_prompt: bool | None = None
-    chat_template_kwargs: TemplateOptions | None = None
