@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from eta_gateway.api.chat.protocol import ChatProtocol
+from eta_gateway.api.docs import docs_routes
 from eta_gateway.api.endpoint import Endpoint
 from eta_gateway.api.gateway import Gateway, open_gateway
 from eta_gateway.api.openapi import describe
@@ -50,6 +51,7 @@ def create_app(settings: Settings) -> FastAPI:
         unlogged={protocol.path for protocol in protocols},
     )
     app.router.routes[:0] = [Route(p.path, Endpoint(p), methods=["POST"]) for p in protocols]
+    app.router.routes.extend(docs_routes())
     if settings.playground:
         app.router.routes.extend(playground_routes())
 

@@ -49,6 +49,7 @@ def create_base_app(
         title=title,
         version=version("eta-gateway"),
         lifespan=lifespan,
+        docs_url=None,  # FastAPI's two pages load their scripts from a CDN.
         redoc_url=None,
         redirect_slashes=False,
         exception_handlers={ApiError: _answer_error, HTTPException: _answer_unknown_route},

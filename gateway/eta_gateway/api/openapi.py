@@ -51,7 +51,8 @@ def describe(title: str, version: str, model: str) -> JsonObject:
         {"type": "image_url", "image_url": {"url": _RED_SQUARE}},
         {"type": "text", "text": "What colour is this?"},
     ]
-    example = {"model": model, "messages": [{"role": "user", "content": content}], "max_tokens": 32}
+    messages = [{"role": "user", "content": content}]
+    example = {"model": model, "messages": messages, "max_tokens": 32, "temperature": 0}
     failure = {"description": "An error in OpenAI's shape.", "content": _json(error)}
     answer = {
         "description": "With `stream`, chunks; the last one that has a choice carries `eta`.",

@@ -5,30 +5,17 @@ from pathlib import Path
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
-from starlette.staticfiles import StaticFiles
-from starlette.types import Scope
 
 from eta_gateway.api.gateway import Gateway
+from eta_gateway.api.pages import PageFiles
 from eta_service.wire import json_response
 
 PAGE = "/playground"
 
 _POLICY = (
-    "default-src 'none'",
-    "script-src 'self'",
-    "style-src 'self'",
     "img-src 'self' blob:",
-    "connect-src 'self'",
-    "base-uri 'none'",
-    "form-action 'none'",
-    "frame-ancestors 'none'",
     "require-trusted-types-for 'script'",  # The browser refuses to parse any string as HTML.
 )
-_HEADERS = {
-    "content-security-policy": "; ".join(_POLICY),
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",  # After an upgrade, no old script meets the new page.
-}
 
 
 def playground_routes() -> list[BaseRoute]:
@@ -36,15 +23,8 @@ def playground_routes() -> list[BaseRoute]:
         Route("/", _to_page),
         Route(PAGE, _to_page),
         Route(f"{PAGE}/setup", _setup),
-        Mount(PAGE, _Files(directory=Path(__file__).with_name("static"), html=True)),
+        Mount(PAGE, PageFiles(Path(__file__).with_name("static"), *_POLICY)),
     ]
-
-
-class _Files(StaticFiles):
-    async def get_response(self, path: str, scope: Scope) -> Response:
-        response = await super().get_response(path, scope)
-        response.headers.update(_HEADERS)
-        return response
 
 
 async def _to_page(_: Request) -> Response:
