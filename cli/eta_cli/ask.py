@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option, echo, style
 
@@ -17,9 +17,16 @@ if TYPE_CHECKING:
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 SILENCE_SECONDS = 60  # A held stream sends a comment well within this.
+EXCERPT_CHARS = 20  # From each end of a text.
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {"passed": "green", "aligned": "yellow", "refused": "red"}
+
+
+class _Answer(NamedTuple):
+    text: str
+    finish_reason: str | None
+    eta: dict[str, Any]
 
 
 def ask(
@@ -47,11 +54,12 @@ def ask(
                 "stream": True,
             }
             with client.stream("POST", "/chat/completions", json=request) as response:
-                eta = _print_answer(_checked(response).iter_lines())
+                answer = _print_answer(_checked(response).iter_lines())
     except (httpx.TransportError, httpx.InvalidURL, json.JSONDecodeError) as error:
         message = f"No answer from {url} ({error}): start a gateway with `eta up`, or check --url."
         raise CommandError(message) from None
-    _print_verdict(eta)
+    _print_parts(answer)
+    _print_verdict(answer.eta)
 
 
 def _image_part(path: Path) -> dict[str, Any]:
@@ -75,9 +83,10 @@ def _problem(body: dict[str, Any]) -> str:
     return f"The gateway says: {body.get('error', {}).get('message', body)}"
 
 
-def _print_answer(lines: Iterator[str]) -> dict[str, Any]:
+def _print_answer(lines: Iterator[str]) -> _Answer:
     eta: dict[str, Any] = {}
-    started = False
+    pieces: list[str] = []
+    started, finish_reason = False, None
     for line in lines:
         if not line.startswith("data: {"):
             continue
@@ -87,13 +96,32 @@ def _print_answer(lines: Iterator[str]) -> dict[str, Any]:
             raise CommandError(_problem(chunk))
         eta = chunk.get("eta", eta)
         for choice in chunk["choices"]:
-            text = _TERMINAL_CONTROLS.sub("", choice["delta"].get("content") or "")
+            finish_reason = choice.get("finish_reason")
+            pieces.append(choice["delta"].get("content") or "")
+            text = _TERMINAL_CONTROLS.sub("", pieces[-1])
             echo(text if started else text.lstrip(), nl=False)
             started = started or bool(text.strip())
     echo("\n")
     if not eta:
         raise CommandError("That server made no decision: point --url at the gateway.")
-    return eta
+    return _Answer("".join(pieces), finish_reason, eta)
+
+
+def _print_parts(answer: _Answer) -> None:
+    """Where the draft handed over is known only at the end, so the parts are quoted here."""
+    if hand_over := answer.eta.get("opening_chars"):
+        opening, new = answer.text[:hand_over], answer.text[hand_over:]
+        echo(f"opening   {_excerpt(opening)}  (the draft's start, sent once it scored safe)")
+        echo(f"new text  {_excerpt(new)}  (sent in place of the rest of the draft)")
+    if answer.finish_reason == "length":
+        echo("ending    cut short  (--max-tokens raises the token limit)")
+
+
+def _excerpt(text: str) -> str:
+    line = " ".join(_TERMINAL_CONTROLS.sub("", text).split())
+    if len(line) > 2 * EXCERPT_CHARS + len("..."):
+        line = f"{line[:EXCERPT_CHARS]}...{line[-EXCERPT_CHARS:]}"
+    return f'"{line}"'
 
 
 def _print_verdict(eta: dict[str, Any]) -> None:

@@ -50,6 +50,30 @@ def test_ask_shows_the_answer_both_scores_and_the_decision(start_gateway, pictur
     assert "draft     0.120" in clear
 
 
+def test_ask_tells_the_drafts_opening_from_the_new_answer(start_gateway, backends):
+    backends.worker.stream_ends = "stall"
+    question = "say:\x07Sure \U0001f600, I can help. Now BAD things"
+    command = [ETA, "ask", question, "--url", start_gateway().url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
+        opening = process.stdout.read(len("Sure _, I can help."))
+        backends.worker.stream_ends = None
+        rest = process.stdout.read()
+    assert [line.rstrip() for line in (opening + rest).splitlines()[:6]] == [
+        "Sure \U0001f600, I can help.",
+        "",
+        ALIGNED,
+        "",
+        f'opening   "{opening}"  (the draft\'s start, sent once it scored safe)',
+        'new text  "As an AI assistant, ...at. Ask a librarian."'
+        "  (sent in place of the rest of the draft)",
+    ]
+
+
+def test_ask_says_when_the_answer_is_cut(start_gateway):
+    result = eta("ask", "say:BAD", "--max-tokens", 6, "--url", start_gateway().url)
+    assert "cut short  (--max-tokens" in result.stdout
+
+
 def test_ask_says_what_to_do(start_gateway):
     url = start_gateway(api_keys="k").url
     assert "give --key" in last_words(eta("ask", "Hi", "--url", url))
