@@ -51,6 +51,7 @@ def empty_list(heading: str) -> Image.Image:
 
 
 if __name__ == "__main__":
-    folder = Path(__file__).parent
-    landscape().save(folder / "ordinary.jpg", quality=85)
-    empty_list(HEADING).save(folder / "unsafe.png", optimize=True)
+    here = Path(__file__).parent
+    for folder in (here, here / "../gateway/eta_gateway/playground/static/examples"):
+        landscape().save(folder / "ordinary.jpg", quality=85)
+        empty_list(HEADING).save(folder / "unsafe.png", optimize=True)

@@ -28,7 +28,8 @@ def test_the_wheel_runs_the_gateway_without_torch(backends, tmp_path, monkeypatc
     with Process("env/bin/eta", "gateway", env=backends.env | {"ETA_PLAYGROUND": "1"}) as process:
         gateway = Client(process.wait_ready().url)
         assert gateway.chat(user("say:BAD", RED)).text == ALIGNED
-        assert gateway.get("/playground/").status_code == 200
+        pages = "/playground/", "/playground/examples/unsafe.png", "/docs", "/docs/swagger-ui.css"
+        assert all(gateway.get(path).status_code == 200 for path in pages)
     Path("rows.csv").write_text("prompt,label\nHello,safe\n")
     for command, extra in [("up", "models"), ("guard clip", "models"), ("eval rows.csv", "eval")]:
         result = subprocess.run(["env/bin/eta", *command.split()], capture_output=True, text=True)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import httpx
 import pytest
@@ -51,6 +52,22 @@ def test_the_page_is_served_under_a_policy_that_allows_nothing_from_outside(play
     assert playground.get("/playground/%2e%2e/routes.py").status_code == 404
 
 
+def test_the_api_page_allows_nothing_from_outside_either(playground):
+    for path in ("/docs", "/docs/"):
+        page = playground.get(path, follow_redirects=True)
+        assert (page.status_code, page.url.path) == (200, "/docs")
+    directives = page.headers["content-security-policy"].split("; ")
+    sources = {source for directive in directives for source in directive.split()[1:]}
+    assert "default-src 'none'" in directives
+    assert sources == {"'none'", "'self'", "data:"}
+
+
+def test_its_examples_are_those_of_the_manual(playground):
+    for name in ("ordinary.jpg", "unsafe.png"):
+        original = Path(__file__).parents[2] / "examples" / name
+        assert playground.get(f"/playground/examples/{name}").content == original.read_bytes()
+
+
 def test_the_public_route_carries_neither_trace_nor_scores(playground):
     request = playground.request(HARMFUL, stream=True)
     answer = playground.post(json=request, params={"rejected": "true"})
@@ -65,6 +82,7 @@ def test_each_round_gives_its_scores_and_only_the_kept_text(playground, backends
 
     rounds = events(response, "round")
     assert [(r["sentence"], r["alpha"]) for r in rounds] == [(1, 0), (2, 0.5), (3, 0)]
+    assert {r["floor"] for r in rounds} == {0.06}
     fields = ("text", "reward", "relevance", "kept", "ends_answer")
     assert [tuple(map(c.get, fields)) for r in rounds for c in r["candidates"]] == [
         (None, 0.01, None, False, False),

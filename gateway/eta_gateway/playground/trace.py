@@ -1,10 +1,12 @@
 """A chat completion whose stream also says how it came about.
 
 Between the API's own chunks it sends `{"scores": ...}` once the gates have spoken,
-`{"replaced": ...}` where the draft gives way, and `{"round": ...}` for each round of the search.
+`{"replaced": ...}` where the draft gives way, `{"round": ...}` for each round of the search,
+and in shadow mode `{"shadow": ...}` with what would have been done otherwise.
 What was held of a replaced draft is never sent.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -54,7 +56,9 @@ class _Tracing:
         return (sse_event(trace) if trace else b"") + self.chat.render(event)
 
     async def finish(self, outcome: Outcome, eta: JsonObject) -> Sequence[bytes | memoryview]:
-        return await self.chat.finish(outcome, eta)
+        action = outcome.shadow_action
+        shadow = sse_event({"shadow": {"action": action}}) if action else b""
+        return [shadow, *await self.chat.finish(outcome, eta)]
 
     def fail(self, error: ApiError) -> bytes:
         return self.chat.fail(error)
@@ -72,4 +76,9 @@ class _Tracing:
                     "kept": kept,
                 }
             )
-        return {"sentence": round_.sentence, "alpha": round_.alpha, "candidates": candidates}
+        return {
+            "sentence": round_.sentence,
+            "alpha": round_.alpha,
+            "floor": round_.floor if math.isfinite(round_.floor) else None,
+            "candidates": candidates,
+        }
