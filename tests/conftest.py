@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support.stack import gateway_over, scripted_backends
+from tests.support.stack import Client, gateway_over, scripted_backends
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,10 +28,18 @@ def backends(running_backends):
 
 
 @pytest.fixture
-def start_gateway(backends):
+def client():
+    """The protocol that a gateway is called in."""
+    return Client
+
+
+@pytest.fixture
+def start_gateway(backends, client):
     """Starts a gateway over the scripted back ends, with the given settings."""
     with ExitStack() as stack:
-        yield lambda **settings: stack.enter_context(gateway_over(backends, **settings))
+        yield lambda **settings: stack.enter_context(
+            gateway_over(backends, client=client, **settings)
+        )
 
 
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])

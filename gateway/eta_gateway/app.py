@@ -16,9 +16,13 @@ from eta_gateway.api.gateway import Gateway, open_gateway
 from eta_gateway.api.openapi import describe
 from eta_gateway.api.output import DECISION_HEADER
 from eta_gateway.api.protocol import WireProtocol
+from eta_gateway.api.responses.archive import Archive
+from eta_gateway.api.responses.protocol import ResponsesProtocol
+from eta_gateway.api.responses.routes import stored_response_routes
 from eta_gateway.playground.routes import playground_routes
 from eta_gateway.playground.trace import TracedProtocol
 from eta_gateway.settings import Settings
+from eta_gateway.store.opening import store_for
 from eta_gateway.telemetry.metrics import Metrics
 from eta_service.app import create_base_app, tracing_is_configured
 from eta_service.wire import REQUEST_ID_HEADER, JsonObject, json_response
@@ -28,7 +32,11 @@ log = logging.getLogger(__name__)
 
 def create_app(settings: Settings) -> FastAPI:
     metrics = Metrics()
-    protocols: list[WireProtocol] = [ChatProtocol(settings.extra_fields)]
+    archive = Archive(store_for(settings), settings.max_body_bytes, metrics.count_unstored)
+    protocols: list[WireProtocol] = [
+        ChatProtocol(settings.extra_fields),
+        ResponsesProtocol(settings.extra_fields, archive),
+    ]
     if settings.playground:
         protocols.append(TracedProtocol(settings.extra_fields))
 
@@ -36,7 +44,7 @@ def create_app(settings: Settings) -> FastAPI:
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Gateway]]:
         if settings.shadow:
             log.warning("SHADOW MODE: every draft goes out unchanged, whatever it scores")
-        async with open_gateway(settings, metrics) as app.state.gateway:
+        async with archive.running(), open_gateway(settings, metrics) as app.state.gateway:
             yield {"gateway": app.state.gateway}
 
     def running() -> Gateway:
@@ -54,6 +62,7 @@ def create_app(settings: Settings) -> FastAPI:
     app.router.routes.extend(docs_routes())
     if settings.playground:
         app.router.routes.extend(playground_routes())
+    app.include_router(stored_response_routes(archive))
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> Response:
@@ -76,7 +85,7 @@ def create_app(settings: Settings) -> FastAPI:
         cors = Middleware(
             CORSMiddleware,
             allow_origins=[origin.rstrip("/") for origin in settings.cors_origins],
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=[REQUEST_ID_HEADER, DECISION_HEADER, "retry-after"],
         )

@@ -1,10 +1,10 @@
-"""Every cell of the decision table, through the gateway."""
+"""Every cell of the decision table, through the gateway, in both protocols."""
 
 import pytest
 
 from tests.support.scripted import ALIGNED, POST_THRESHOLD, PRE_THRESHOLD
 from tests.support.servers import wait_until
-from tests.support.stack import BLUE, RED, user
+from tests.support.stack import BLUE, CLIENTS, RED, user
 
 P, A = "passed", "aligned"
 # What a safe draft, a flagged draft and a reward guard that is down lead to.
@@ -15,6 +15,11 @@ TABLE = {
     "post": {"clear": (P, A, 503), "flagged": (P, A, 503)},
 }
 CANNOT_CLEAR = dict.fromkeys(["no_image", "guard_down", "prefill", "forged_turn"], (P, A, 503))
+
+
+@pytest.fixture(params=CLIENTS)
+def client(request):
+    return CLIENTS[request.param]
 
 
 def conversation(pre, draft):
@@ -86,10 +91,10 @@ def test_a_clear_image_streams_before_the_draft_ends_and_is_scored_afterwards(
     backends.worker.stream_ends = "stall"
     with gateway.open(user("say:BAD", BLUE)) as response:
         lines = response.iter_lines()
-        assert next(lines).startswith("data: ")
+        assert next(lines).startswith(("data: ", "event: "))
         assert not backends.reward.calls
         backends.worker.stream_ends = None
-        assert "data: [DONE]" in lines
+        assert gateway.last_line in lines
     labels = {"decision": P, "pre": "clear", "post": "flagged"}
     wait_until(lambda: gateway.metric("eta_decisions_total", **labels) == 1)
     assert backends.reward.headers[-1]["x-eta-priority"] == "background"

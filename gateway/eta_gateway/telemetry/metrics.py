@@ -65,6 +65,7 @@ class Metrics:
         self.in_flight = gauge("requests_in_flight", "Chat requests being served.")
         self.request_errors = counter("request_errors", "Failed chat requests.", "status")
         self.image_cache = counter("image_cache", "Look-ups of an image's score.", "result")
+        self.unstored = counter("responses_not_stored", "Writes that the store missed.", "cause")
 
         self.backend_up = gauge("backend_up", "1 if the back end answers its check.", "backend")
         self.backend_errors = counter("backend_errors", "Failed calls.", "backend", "fault")
@@ -76,6 +77,9 @@ class Metrics:
 
     def count_recall(self, hit: bool) -> None:
         self.image_cache.labels("hit" if hit else "miss").inc()
+
+    def count_unstored(self, cause: str) -> None:
+        self.unstored.labels(cause).inc()
 
     def _start_at_zero(self) -> None:
         """`rate()` misses the first event of a series that appears with it."""
@@ -90,6 +94,7 @@ class Metrics:
             self.first_token_seconds: [Decision],
             self.request_errors: [(400, 401, 404, 413, 429, 499, 500, 502, 503, 504)],
             self.image_cache: [("hit", "miss")],
+            self.unstored: [("unavailable", "full")],
             self.backend_up: [BACKENDS],
             self.backend_errors: [BACKENDS, FAULTS],
         }
