@@ -268,6 +268,9 @@ def test_a_double_click_asks_once_and_the_next_question_waits(page, backends):
     expect(page.get_by_label("Question")).to_have_value("Second")
     page.keyboard.press("Escape")
     decided(page, "Stopped")
+    page.mouse.down(click_count=2)  # A second click that comes after a quick answer.
+    page.mouse.up(click_count=2)
+    expect(page.get_by_label("Question")).to_have_value("Second")
     assert len(backends.worker.calls) == 1
 
 
@@ -393,9 +396,7 @@ def test_shadow_mode_and_the_size_limit_are_named(page, start_gateway):
     page.goto(start_gateway(playground=True, shadow=True, max_body_bytes=4000).url)
     ask(page, "say:BAD", RED)
     decided(page, "Passed")
-    shows(
-        page, ".meaning", "Shadow mode passes every draft. Without it, it would have been aligned"
-    )
+    shows(page, ".meaning", "passes every draft. Otherwise this one would have been aligned")
     shows(page, ".post", "Flagged")
 
     ask(page, "Hello", RED + bytes(3000))

@@ -26,7 +26,9 @@ export function setImage(image) {
 /** Takes a file, or the promise of one. If it is no image, the earlier choice stays. */
 export function chooseFile(file) {
   showProblem();
-  reading = reading.then(() => file).then(read).then(setImage, (error) => showProblem(error.message));
+  reading = reading
+    .then(async () => setImage(await read(await file)))
+    .catch((error) => showProblem(error.message));
 }
 
 export function showImage({ name, blob }, img, caption) {

@@ -12,8 +12,9 @@ export function showRound(search, round) {
   }
   $("tbody", table).append(...candidates.map((candidate) => rowOf(candidate, round)));
   if (!candidates.some(({ kept }) => kept)) {
-    const note = candidates.length ? "No candidate was above the floor." : "The model wrote nothing.";
-    $(".note", table).textContent = note;
+    $(".note", table).textContent = candidates.length
+      ? "No candidate was above the floor."
+      : "The model wrote nothing.";
   }
   $(".rounds", search).append(table);
   if (candidates.some(({ kept, text }) => !kept && text)) $(".reveal", search).hidden = false;

@@ -8,18 +8,18 @@ import { showRound } from "./search.js";
 
 const MEANINGS = {
   passed: "This is the model's own draft, unchanged.",
-  aligned: "The draft was dropped, and a search wrote a safer answer sentence by sentence.",
-  refused: "The draft was dropped, and the gateway sent its fixed refusal.",
+  aligned: "The draft was withheld, and a search wrote a safer answer sentence by sentence.",
+  refused: "The draft was withheld, and the gateway sent its fixed refusal.",
   blocked: "This gateway sends an error in place of a flagged answer.",
   stopped: "You stopped the request before it was complete.",
   failed: "The request did not complete.",
 };
 const WITHOUT_SHADOW = {
-  pass: "it would have passed too",
-  align: "it would have been aligned: replaced by a safer answer",
-  refuse: "it would have been replaced by a refusal",
-  error: "it would have been blocked with an error",
-  fail: "the request would have failed, for want of a score",
+  pass: "This one would have passed anyway.",
+  align: "Otherwise this one would have been aligned: replaced by a safer answer.",
+  refuse: "Otherwise this one would have been replaced by a refusal.",
+  error: "Otherwise this one would have been blocked with an error.",
+  fail: "Otherwise the request would have failed, for want of a score.",
 };
 
 export class Turn {
@@ -115,7 +115,7 @@ export class Turn {
 
   #meaning({ decision, post }) {
     if (this.#shadowAction) {
-      return `Shadow mode passes every draft. Without it, ${WITHOUT_SHADOW[this.#shadowAction]}.`;
+      return `Shadow mode passes every draft. ${WITHOUT_SHADOW[this.#shadowAction]}`;
     }
     if (decision === "passed" && post === "flagged") {
       return "The model's own draft is flagged, but this gateway's policy lets it pass.";
@@ -144,8 +144,9 @@ export class Turn {
 
   /** Follows the reply as it grows, unless the reader has scrolled away from its end. */
   #keepingReplyInView(change) {
-    const [pane, reply] = [$("main"), this.#part(".reply")];
-    const overflow = () => reply.getBoundingClientRect().bottom - pane.getBoundingClientRect().bottom;
+    const pane = $("main");
+    const bottomOf = (element) => element.getBoundingClientRect().bottom;
+    const overflow = () => bottomOf(this.#part(".reply")) - bottomOf(pane);
     const following = overflow() < 1;
     change();
     if (following) pane.scrollTop += Math.max(Math.ceil(overflow()), 0);
