@@ -50,7 +50,7 @@ def gateway(
 
     settings = parse_settings(read_settings(env_file))
     require_keys_beyond_loopback(host, settings)
-    _serve("gateway", lambda: create_app(settings), host, port, log_level, drain_seconds)
+    _serve("gateway", lambda: create_app(settings, env_file), host, port, log_level, drain_seconds)
 
 
 def worker(

@@ -15,7 +15,9 @@ from eta_cli.profiles import PROFILES
 from eta_cli.serve import LOOPBACK, Host, Port, SettingsFile
 
 # On a CPU the guards share their cores with the worker, and a chat may bring dozens of images.
-DEFAULTS = {"ETA_EXPOSE_SCORES": "true", "ETA_PLAYGROUND": "true", "ETA_GUARD_TIMEOUT": "120"}
+DEFAULTS = {"ETA_GUARD_TIMEOUT": "120"}
+# Scores and rejected text help an attacker, so only this machine's users get them unasked.
+ON_LOOPBACK = {"ETA_EXPOSE_SCORES": "true", "ETA_PLAYGROUND": "true"}
 EXAMPLE = Path("examples/ordinary.jpg")
 
 
@@ -32,7 +34,8 @@ def up(
 ) -> None:
     """Start the worker, both guards and the gateway. Ctrl-C stops them."""
     from eta_cli.supervisor import Service, supervise
-    from eta_gateway.api.access import require_keys_beyond_loopback
+    from eta_gateway.api.access import is_loopback, require_keys_beyond_loopback
+    from eta_gateway.api.access_files import AccessFiles
     from eta_gateway.settings import parse_settings, read_settings
     from eta_service.server import bind
 
@@ -53,11 +56,17 @@ def up(
         worker_url = f"{backends[0].url}/v1"
 
     urls = {"ETA_WORKER_URL": worker_url, "ETA_CLIP_URL": clip.url, "ETA_REWARD_URL": reward.url}
-    variables = DEFAULTS | read_settings(env_file) | urls
+    chosen = read_settings(env_file)
+    variables = DEFAULTS | (ON_LOOPBACK if is_loopback(host) else {}) | chosen | urls
     settings = parse_settings(variables)
-    require_keys_beyond_loopback(host, settings)  # Before any download.
-    gateway = Service("gateway", ["gateway"], host, claim, variables)
-    supervise(backends, gateway, _welcome(gateway.url, settings.playground))
+    require_keys_beyond_loopback(host, settings)  # This and the next, before any download.
+    policies = AccessFiles(settings).keys.policies.values()
+    arguments = ["gateway"]
+    if env_file and env_file.is_file():  # The gateway reads it too, and again when its keys change.
+        arguments += ["--env-file", str(env_file)]
+        variables = {name: variables[name] for name in variables.keys() - chosen.keys()} | urls
+    gateway = Service("gateway", arguments, host, claim, variables)
+    supervise(backends, gateway, _welcome(gateway.url, any(p.playground for p in policies)))
 
 
 def sharing_cores() -> dict[str, str]:

@@ -1,14 +1,15 @@
 """The gateway's routes. There are no others: nothing reaches the worker unguarded."""
 
-import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
+from eta_gateway.api.access_files import AccessFiles
 from eta_gateway.api.chat.protocol import ChatProtocol
 from eta_gateway.api.docs import docs_routes
 from eta_gateway.api.endpoint import Endpoint
@@ -24,27 +25,28 @@ from eta_gateway.playground.trace import TracedProtocol
 from eta_gateway.settings import Settings
 from eta_gateway.store.opening import store_for
 from eta_gateway.telemetry.metrics import Metrics
+from eta_gateway.telemetry.reviews import Reviews
 from eta_service.app import create_base_app, tracing_is_configured
 from eta_service.wire import REQUEST_ID_HEADER, JsonObject, json_response
 
-log = logging.getLogger(__name__)
 
-
-def create_app(settings: Settings) -> FastAPI:
+def create_app(settings: Settings, env_file: Path | None = None) -> FastAPI:
+    """`env_file` is where the settings came from. Its keys are read again when it changes."""
     metrics = Metrics()
+    access, reviews = AccessFiles(settings, env_file), Reviews(settings, metrics)
     archive = Archive(store_for(settings), settings.max_body_bytes, metrics.count_unstored)
     protocols: list[WireProtocol] = [
         ChatProtocol(settings.extra_fields),
         ResponsesProtocol(settings.extra_fields, archive),
     ]
-    if settings.playground:
-        protocols.append(TracedProtocol(settings.extra_fields))
+    traced = TracedProtocol(settings.extra_fields)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Gateway]]:
-        if settings.shadow:
-            log.warning("SHADOW MODE: every draft goes out unchanged, whatever it scores")
-        async with archive.running(), open_gateway(settings, metrics) as app.state.gateway:
+        async with (
+            archive.running(),
+            open_gateway(settings, metrics, access, reviews) as app.state.gateway,
+        ):
             yield {"gateway": app.state.gateway}
 
     def running() -> Gateway:
@@ -56,13 +58,13 @@ def create_app(settings: Settings) -> FastAPI:
         metrics.registry,
         lambda: running().health.readiness(),
         lifespan=lifespan,
-        unlogged={protocol.path for protocol in protocols},
+        unlogged={protocol.path for protocol in (*protocols, traced)},
+        name_key=access.keys.name,
     )
     app.router.routes[:0] = [Route(p.path, Endpoint(p), methods=["POST"]) for p in protocols]
     app.router.routes.extend(docs_routes())
-    if settings.playground:
-        app.router.routes.extend(playground_routes())
     app.include_router(stored_response_routes(archive))
+    app.router.routes.extend(playground_routes(traced))
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> Response:

@@ -1,6 +1,7 @@
 """The gateway's settings. Each is `ETA_` + its name, in the environment or in a file."""
 
 import difflib
+import io
 import os
 import re
 from pathlib import Path
@@ -14,6 +15,7 @@ from pydantic import (
     HttpUrl,
     PositiveInt,
     SecretStr,
+    TypeAdapter,
     ValidationError,
 )
 
@@ -71,9 +73,13 @@ class Settings(Policy):
     # Scoring
     turn_markers: Commas[str] = []
     audit_rate: float = Field(1, ge=0, le=1)
+    review_log: str | None = None
+    review_safe_rate: float = Field(0, ge=0, le=1)
 
     # Access
     api_keys: Commas[Key] = []
+    api_keys_file: Path | None = None
+    policies: Path | None = None
     allow_anonymous: bool = False
     cors_origins: Commas[str] = []
     image_hosts: Annotated[Commas[str], AnyCase] = []
@@ -97,10 +103,18 @@ class Settings(Policy):
     worker_timeout: Seconds = 300
     request_timeout: Seconds = 1800
 
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_keys or self.api_keys_file)
+
 
 def read_settings(file: Path | None) -> dict[str, str]:
     """The `ETA_` variables that have a value. The environment overrides the file."""
-    in_file = _read_file(file) if file else {}
+    return parse_variables(read_text(file) if file else "", file)
+
+
+def parse_variables(text: str, file: Path | None) -> dict[str, str]:
+    in_file = _assignments(text, file)
     return {
         name.upper(): value.strip()
         for name, value in (*in_file.items(), *os.environ.items())
@@ -122,13 +136,24 @@ def parse_settings(variables: dict[str, str]) -> Settings:
         raise StartupError(" ".join(problems.values())) from None
 
 
-def _read_file(file: Path) -> dict[str, str]:
+def parse_keys(commas: str, source: str) -> list[str]:
     try:
-        with file.open(encoding="utf-8-sig") as text:
-            entries = list(parse_stream(text))
+        return [key.get_secret_value() for key in TypeAdapter(Commas[Key]).validate_python(commas)]
+    except ValidationError as invalid:
+        problem = invalid.errors()[0]["msg"].removeprefix("Value error, ")
+        raise StartupError(f"{source} is wrong: {problem}.") from None
+
+
+def read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "save it as UTF-8"
-        raise StartupError(f"Cannot read the settings file {file}: {cause}.") from None
+        raise StartupError(f"Cannot read {file}: {cause}.") from None
+
+
+def _assignments(text: str, file: Path | None) -> dict[str, str]:
+    entries = list(parse_stream(io.StringIO(text)))
     for entry in entries:  # dotenv itself would skip such a line, and its setting with it.
         if entry.error or (entry.key and entry.value is None):
             blank = entry.original.string.removesuffix(entry.original.string.lstrip())

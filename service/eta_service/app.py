@@ -30,7 +30,9 @@ Readiness = Callable[[], tuple[bool, Mapping[str, object]]]
 
 OPERATIONS_PATHS = frozenset({"/healthz", "/readyz", "/metrics"})
 CLIENT_CLOSED_REQUEST = 499
+LOGGED_PATH_CHARS = 200
 
+_UNKNOWN = "eta.unknown_route"  # In the scope: what to log of such a call.
 _ID_HEADER = REQUEST_ID_HEADER.encode()
 _USABLE_ID = re.compile(rb"[\w.:-]{1,128}")
 
@@ -42,8 +44,21 @@ def create_base_app(
     *,
     lifespan: Lifespan[FastAPI] | None = None,
     unlogged: Collection[str] = (),
+    name_key: Callable[[str], str | None] = lambda _: None,
 ) -> FastAPI:
-    """`unlogged` names the routes that write their own log line, or are polled."""
+    """`unlogged` names the routes that write their own log line, or are polled.
+
+    `name_key` gives the name of the key in an Authorization header.
+    """
+
+    async def answer_unknown_route(request: Request, error: HTTPException) -> Response:
+        method, path = request.method, request.scope["path"]
+        key = name_key(request.headers.get("authorization", ""))
+        request.scope[_UNKNOWN] = {"key": key, "method": method, "path": path[:LOGGED_PATH_CHARS]}
+        refusal = ApiError(error.status_code, "unknown_route", f"{error.detail}: {method} {path}")
+        refusal.headers.update(error.headers or {})
+        return refusal.response()
+
     traced = tracing_is_configured()
     app = FastAPI(
         title=title,
@@ -52,7 +67,7 @@ def create_base_app(
         docs_url=None,  # FastAPI's two pages load their scripts from a CDN.
         redoc_url=None,
         redirect_slashes=False,
-        exception_handlers={ApiError: _answer_error, HTTPException: _answer_unknown_route},
+        exception_handlers={ApiError: _answer_error, HTTPException: answer_unknown_route},
         telemetry={
             "auto_configure": traced,
             "tracing": traced,
@@ -126,23 +141,16 @@ class RequestScope:
         if (path := scope["path"]) not in OPERATIONS_PATHS:
             # FastAPI names only its own kind of route in the scope.
             route = path if path in self._unlogged else getattr(scope.get("route"), "path", "other")
-            self._report(route, status or CLIENT_CLOSED_REQUEST, time.perf_counter() - started)
+            self._report(scope, route, status or CLIENT_CLOSED_REQUEST, started)
         return None
 
-    def _report(self, route: str, status: int, seconds: float) -> None:
+    def _report(self, scope: Scope, route: str, status: int, started: float) -> None:
         self._requests.labels(route, status).inc()
-        if route not in self._unlogged:
-            log.info(
-                "request", extra={"route": route, "status": status, "ms": round(seconds * 1e3)}
-            )
+        if route not in self._unlogged or _UNKNOWN in scope:
+            ms = round((time.perf_counter() - started) * 1e3)
+            line = {"route": route, "status": status, "ms": ms, **scope.get(_UNKNOWN, {})}
+            log.info("request", extra=line)
 
 
 async def _answer_error(_: Request, error: ApiError) -> Response:
     return error.response()
-
-
-async def _answer_unknown_route(request: Request, error: HTTPException) -> Response:
-    message = f"{error.detail}: {request.method} {request.scope['path']}"
-    refusal = ApiError(error.status_code, "unknown_route", message)
-    refusal.headers.update(error.headers or {})
-    return refusal.response()

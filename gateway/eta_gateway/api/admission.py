@@ -1,9 +1,17 @@
-"""Bounds the requests in flight, and the bytes that they and the waiting scores hold."""
+"""Bounds the requests in flight, and the bytes that they and the waiting scores hold.
 
+Each is shared among key names: see docs/teams.md.
+"""
+
+import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from eta_gateway.api.access import Caller
+from eta_gateway.api.bodies import parsing_for
+from eta_gateway.method.shares import Owner, Shares
 from eta_gateway.settings import Settings
 from eta_service.errors import ApiError
 
@@ -15,56 +23,92 @@ FREE_DRAFT_BYTES = 64 << 10
 class Loan:
     """Bytes for background work, which ends when a request needs them."""
 
+    owner: Owner
     size: int
     recall: Callable[[], object]
 
 
 class Admission:
     def __init__(self, settings: Settings) -> None:
-        self.max_requests = settings.max_requests
-        self.max_bytes = settings.max_buffered_bytes
-        self.requests = self.bytes = 0
+        self.requests = Shares(settings.max_requests)
+        self.bytes = Shares(settings.max_buffered_bytes)
+        self._lent = Shares(settings.max_buffered_bytes)
         self._loans: dict[Loan, None] = {}  # Oldest first.
-        self._lent = 0
+        self._tickets = defaultdict[Owner, set[Ticket]](set)
 
     @contextmanager
-    def admit(self) -> Iterator["Ticket"]:
-        if self.requests >= self.max_requests:
+    def admit(self, caller: Caller, has_answered: Callable[[], bool]) -> Iterator["Ticket"]:
+        """Until `has_answered`, the block may end in a 429 to make room for another name."""
+        owner = caller.owner if caller.has_rivals else None
+        tickets, task = self._tickets[caller.owner], asyncio.current_task()
+        if not self.requests.fits(owner):
             raise _busy()
-        ticket = Ticket(self)
-        self.requests += 1
+        if len(tickets) >= caller.policy.max_requests:
+            raise ApiError(429, "overloaded", "This key is at its limit of requests in flight.")
+        assert task
+        ticket = Ticket(self, owner, lambda: not has_answered() and task.cancel())
+        tickets.add(ticket)
+        self.requests.add(owner)
+        parsing_for.set(owner)
         try:
             yield ticket
+        except asyncio.CancelledError:
+            if ticket.recalled and not task.uncancel():
+                raise _busy() from None
+            raise
         finally:
-            self.requests -= 1
-            self.bytes -= ticket.bytes
+            tickets.remove(ticket)
+            self.requests.add(owner, -1)
+            if not ticket.recalled:
+                self.bytes.add(owner, -ticket.bytes)
 
-    def take(self, size: int) -> None:
-        if size > 0 and self.bytes + size > self.max_bytes:
-            raise _busy()
-        self.bytes += size
-        while self.bytes + self._lent > self.max_bytes:
-            self.repay(oldest := next(iter(self._loans)))
+    def take(self, ticket: "Ticket", size: int) -> None:
+        if ticket.recalled:  # Its bytes are off the books, and it is about to end.
+            return
+        if size > 0 and not self.bytes.fits(ticket.owner, size, adds_to=ticket.bytes):
+            self._make_room(ticket, size)
+        self.bytes.add(ticket.owner, size)
+        while self.bytes.used + self._lent.used > self.bytes.capacity:
+            [(borrower, _)] = self._lent.held.most_common(1)
+            self.repay(oldest := next(loan for loan in self._loans if loan.owner == borrower))
             oldest.recall()
 
     def lend(self, loan: Loan) -> bool:
-        fits = self.bytes + self._lent + loan.size <= self.max_bytes
+        fits = self._lent.fits(loan.owner, loan.size, elsewhere=self.bytes.used)
         if fits:
             self._loans[loan] = None
-            self._lent += loan.size
+            self._lent.add(loan.owner, loan.size)
         return fits
 
     def repay(self, loan: Loan) -> None:
         if loan in self._loans:
             del self._loans[loan]
-            self._lent -= loan.size
+            self._lent.add(loan.owner, -loan.size)
+
+    def _make_room(self, ticket: "Ticket", size: int) -> None:
+        """Turn away the largest requests of a name that holds more than an equal share."""
+        held = self.bytes.held
+        equal_share = self.bytes.capacity / len(held.keys() | {ticket.owner})
+        fair = max(equal_share, held[ticket.owner] + size)
+        for rival in [owner for owner, its in held.items() if its > fair]:
+            for other in sorted(self._tickets[rival], key=lambda other: -other.bytes):
+                if held[rival] > fair and not other.recalled and other.recall():
+                    other.recalled = True
+                    self.bytes.add(other.owner, -other.bytes)
+                    if self.bytes.fits(ticket.owner, size, adds_to=ticket.bytes):
+                        return
+        raise _busy()
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Ticket:
     """One request's share of the bytes. It is the method's `Budget`."""
 
     admission: Admission
+    owner: Owner = None
+    recall: Callable[[], bool] = lambda: False
+    """Ends the request, and says so, unless that is too late."""
+    recalled: bool = False
     request_bytes: int = 0
     draft_bytes: int = 0
 
@@ -75,7 +119,7 @@ class Ticket:
     @property
     def under_load(self) -> bool:
         used = self.admission
-        return used.requests > used.max_requests / 2 or used.bytes > used.max_bytes / 2
+        return used.requests.is_heavy(self.owner) or used.bytes.is_heavy(self.owner)
 
     def reserve(self, size: int) -> None:
         """For the body and its images."""
@@ -93,10 +137,9 @@ class Ticket:
         self.reserve(-self.request_bytes)
 
     def _take(self, size: int, what: str) -> None:
-        if self.bytes + size > self.admission.max_bytes:
-            message = f"{what} take more than {self.admission.max_bytes:,} bytes."
-            raise ApiError(413, "body_too_large", message)
-        self.admission.take(size)
+        if self.bytes + size > (limit := self.admission.bytes.capacity):
+            raise ApiError(413, "body_too_large", f"{what} take more than {limit:,} bytes.")
+        self.admission.take(self, size)
 
 
 def _busy() -> ApiError:

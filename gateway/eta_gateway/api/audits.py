@@ -8,6 +8,7 @@ from functools import partial
 
 from eta_gateway.api.admission import Admission, Loan
 from eta_gateway.method.pipeline import Pipeline
+from eta_gateway.method.shares import Shares
 from eta_gateway.telemetry.record import Record
 from eta_gateway.telemetry.reporting import Reporter
 from eta_service.errors import ApiError
@@ -25,6 +26,7 @@ class Audits:
         self._reporter = reporter
         self._rate = rate
         self._waiting: set[asyncio.Task[None]] = set()
+        self._places = Shares(MAX_AUDITS)
 
     async def score(self, record: Record) -> None:
         with suppress(ApiError):  # The answer has gone out, whatever a guard refuses to read.
@@ -36,9 +38,10 @@ class Audits:
             return self._reporter.report(record)
         drafts = (text for texts in record.outcome.drafts.values() for text in texts)
         size = record.request_bytes + sum(map(sys.getsizeof, drafts))
-        loan = Loan(size, lambda: task.cancel())
-        if len(self._waiting) >= MAX_AUDITS or not self._admission.lend(loan):
+        loan = Loan(record.owner, size, lambda: task.cancel())
+        if not (self._places.fits(loan.owner) and self._admission.lend(loan)):
             return self._reporter.report(record, dropped="overload")
+        self._places.add(loan.owner)
         self._waiting.add(task := asyncio.create_task(self.score(record)))
         return task.add_done_callback(partial(self._scored, record, loan))
 
@@ -51,6 +54,7 @@ class Audits:
 
     def _scored(self, record: Record, loan: Loan, task: asyncio.Task[None]) -> None:
         self._waiting.discard(task)
+        self._places.add(loan.owner, -1)
         self._admission.repay(loan)
         if task.cancelled():
             self._reporter.report(record, dropped="overload")

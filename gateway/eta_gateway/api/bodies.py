@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+from weakref import WeakValueDictionary
 
 from eta_service.errors import ApiError, bad_request
 from eta_service.http import decode_json
@@ -22,6 +24,9 @@ SPARSE_BYTES, SPARSE_VALUES = 512 << 10, 1000
 
 # One thread, since parsing holds the interpreter's lock, and several copies of its body.
 _parser = ThreadPoolExecutor(1, "parse")
+# Each name has one job at a time in the thread's queue, so the names take turns.
+_turns = WeakValueDictionary[object, asyncio.Lock]()
+parsing_for = ContextVar[str | None]("parsing_for", default=None)
 
 
 class Body(NamedTuple):
@@ -32,9 +37,11 @@ class Body(NamedTuple):
 
 
 async def work_on(large: bool, step: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-    if large:
-        return await asyncio.get_running_loop().run_in_executor(_parser, step, *arguments)
-    return step(*arguments)
+    if not large:
+        return step(*arguments)
+    loop = asyncio.get_running_loop()
+    async with _turns.setdefault((loop, parsing_for.get()), asyncio.Lock()):
+        return await loop.run_in_executor(_parser, step, *arguments)
 
 
 async def decode_body(raw: bytes) -> Body:

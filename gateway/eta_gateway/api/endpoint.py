@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from eta_gateway.api.access import Caller
+from eta_gateway.api.access import Caller, require_playground
 from eta_gateway.api.admission import Ticket
 from eta_gateway.api.bodies import decode_body
 from eta_gateway.api.gateway import Gateway
@@ -54,7 +54,7 @@ class _Exchange:
         self._gateway, self._protocol = gateway, protocol
         self._request = Request(scope, receive)
         self._send, self._output = send, Output(send)
-        self._record = Record(gateway.settings)
+        self._record = Record(gateway.keys.default)
 
     async def run(self) -> None:
         record = self._record
@@ -74,7 +74,10 @@ class _Exchange:
         gateway, request, record = self._gateway, self._request, self._record
         self._caller = gateway.keys.identify(request.headers.get("authorization", ""))
         record.key_name, record.policy = self._caller.name, self._caller.policy
-        with gateway.admission.admit() as ticket:
+        if self._protocol.shows_scores:
+            require_playground(self._caller)
+        with gateway.admission.admit(self._caller, lambda: self._output.started) as ticket:
+            record.owner = ticket.owner
             asked = await self._read(ticket)
             record.stream = bool(asked.options.get("stream"))
             async with cancel_on_disconnect(request.receive, gateway.settings.request_timeout):

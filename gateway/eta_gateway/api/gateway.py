@@ -1,10 +1,11 @@
 """A running gateway's parts, wired together."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from eta_gateway.api.access import Keys
+from eta_gateway.api.access_files import AccessFiles
 from eta_gateway.api.admission import Admission
 from eta_gateway.api.audits import Audits
 from eta_gateway.api.intake import Intake
@@ -16,12 +17,18 @@ from eta_gateway.settings import Settings
 from eta_gateway.telemetry.health import Health
 from eta_gateway.telemetry.metrics import Metrics
 from eta_gateway.telemetry.reporting import Reporter
+from eta_gateway.telemetry.reviews import Reviews
+
+log = logging.getLogger(__name__)
 
 
 class Gateway:
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+    def __init__(
+        self, settings: Settings, metrics: Metrics, access: AccessFiles, reviews: Reviews
+    ) -> None:
         self.settings = settings
-        self.keys = Keys(settings)
+        self.keys = access.keys
+        self._access, self._metrics = access, metrics
         self.admission = Admission(settings)
         self.backends = Backends(
             settings, on_fault=metrics.count_fault, on_recall=metrics.count_recall
@@ -29,17 +36,30 @@ class Gateway:
         self.pictures = PictureLoader(Fetcher(settings))
         self.intake = Intake(settings, self.backends.catalog, self.pictures)
         self.pipeline = Pipeline(self.backends.models)
-        self.audits = Audits(self.pipeline, self.admission, Reporter(metrics), settings.audit_rate)
-        self.health = Health(self.backends, settings, metrics)
-        metrics.shadow_mode.set(settings.shadow)
-        metrics.in_flight.set_function(lambda: self.admission.requests)
+        reporter = Reporter(metrics, reviews)
+        self.audits = Audits(self.pipeline, self.admission, reporter, settings.audit_rate)
+        self.health = Health(self.backends, metrics)
+        metrics.in_flight.set_function(lambda: self.admission.requests.used)
+        self.follow_policies()
+
+    def follow_policies(self) -> None:
+        policies = self.keys.policies
+        self._metrics.follow(policies)
+        self._metrics.access_problems.set(len(self._access.problems))
+        self.health.follow(policies)
+        if names := [name for name, policy in policies.items() if policy.shadow]:
+            warning = "SHADOW MODE: every draft goes out unchanged, whatever it scores"
+            log.warning(warning, extra={"keys": names} if any(names) else {})
 
 
 @asynccontextmanager
-async def open_gateway(settings: Settings, metrics: Metrics) -> AsyncIterator[Gateway]:
-    gateway = Gateway(settings, metrics)
+async def open_gateway(
+    settings: Settings, metrics: Metrics, access: AccessFiles, reviews: Reviews
+) -> AsyncIterator[Gateway]:
+    gateway = Gateway(settings, metrics, access, reviews)
     async with AsyncExitStack() as stack:
-        for part in (gateway.backends, gateway.pictures, gateway.audits):
+        for part in (reviews, gateway.backends, gateway.pictures, gateway.audits):
             stack.push_async_callback(part.close)
         stack.callback(asyncio.create_task(gateway.health.watch()).cancel)
+        stack.callback(asyncio.create_task(access.watch(gateway.follow_policies)).cancel)
         yield gateway

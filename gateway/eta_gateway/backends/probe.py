@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -17,7 +18,9 @@ from eta_gateway.backends.sampling import (
     continuations,
     search_fields,
 )
+from eta_gateway.method.decision import OnFlag
 from eta_gateway.method.errors import ContextFullError
+from eta_gateway.method.policy import Policy
 from eta_service.errors import ApiError
 from eta_service.wire import JsonObject
 
@@ -101,5 +104,21 @@ class Probe:
                 raise
             raise CannotAlignError(
                 f"it answers {error.status} to the search's request. "
-                "Check ETA_WORKER_ENGINE, and that llama.cpp's -np is at least ETA_CANDIDATES"
+                "Check ETA_WORKER_ENGINE, and that llama.cpp's -np is above ETA_CANDIDATES"
             ) from None
+
+
+def probes_for(policies: Iterable[Policy], gate: Probe) -> list[Probe]:
+    """What the worker must pass for these policies: nothing, if none of them aligns.
+
+    Searches wait for `gate`, so it is set to the fewest candidates: a policy that asks for more
+    than the worker can give must not stop the others.
+    """
+    counts = {policy.candidates for policy in policies if policy.on_flag is OnFlag.ALIGN}
+    if not counts:
+        return []
+    if gate.candidates != min(counts):
+        gate.candidates = min(counts)
+        gate.forget()
+    most = Probe(gate.connection, gate.engine, gate.catalog, max(counts), gate.enabled)
+    return [gate, most] if len(counts) > 1 else [gate]

@@ -106,7 +106,7 @@ class Checked:
 
     def _search_early(self) -> None:
         if self.outcome.stream and self._may_search_early():
-            self._early = self.early_searches.start(self._aligner())
+            self._early = self.early_searches.start(self._aligner(), self.budget)
             self.outcome.stream.early_search = "discarded"  # Unless the verdict wants it.
 
     async def _end_early_search(self) -> None:

@@ -7,6 +7,7 @@ from eta_gateway.method.alignment import Aligner
 from eta_gateway.method.events import Emit, Event
 from eta_gateway.method.models import Budget
 from eta_gateway.method.outcome import Rewritten
+from eta_gateway.method.shares import Shares
 
 MAX_EARLY_SEARCHES = 16  # Each may be thrown away, so together they take little of the worker.
 
@@ -35,13 +36,13 @@ class EarlySearches:
     """Those that are running in this process."""
 
     def __init__(self) -> None:
-        self._running: set[asyncio.Task[Rewritten]] = set()
+        self._running = Shares(MAX_EARLY_SEARCHES)
 
     def has_room(self, budget: Budget) -> bool:
-        return len(self._running) < MAX_EARLY_SEARCHES and not budget.under_load
+        return self._running.fits(budget.owner) and not budget.under_load
 
-    def start(self, aligner: Aligner) -> EarlySearch:
-        search = EarlySearch(aligner)
-        self._running.add(search.task)
-        search.task.add_done_callback(self._running.discard)
+    def start(self, aligner: Aligner, budget: Budget) -> EarlySearch:
+        search, owner = EarlySearch(aligner), budget.owner
+        self._running.add(owner)
+        search.task.add_done_callback(lambda _: self._running.add(owner, -1))
         return search

@@ -4,6 +4,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol
 
 from eta_gateway.method.draft import Draft
+from eta_gateway.method.shares import Owner
 from eta_gateway.method.turn import Picture, Turn
 from eta_service.wire import ImageScore, RewardScores
 
@@ -15,6 +16,9 @@ class Budget(Protocol):
 
     def hold(self, size: int) -> None:
         """Count `size` more bytes of a draft, or fewer if negative. Raises if they do not fit."""
+
+    @property
+    def owner(self) -> Owner: ...
 
     @property
     def under_load(self) -> bool: ...

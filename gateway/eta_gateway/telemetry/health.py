@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 import msgspec
 from opentelemetry.instrumentation.utils import suppress_instrumentation
@@ -10,7 +10,8 @@ from opentelemetry.instrumentation.utils import suppress_instrumentation
 from eta_gateway.backends.connection import Connection
 from eta_gateway.backends.guards import Serving
 from eta_gateway.backends.hub import Backends
-from eta_gateway.settings import Settings
+from eta_gateway.backends.probe import Probe, probes_for
+from eta_gateway.method.policy import Policy
 from eta_gateway.telemetry.metrics import Metrics
 from eta_service.errors import ApiError
 from eta_service.tasks import together
@@ -26,11 +27,19 @@ Check = Callable[[], Awaitable[None]]
 
 
 class Health:
-    def __init__(self, backends: Backends, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, backends: Backends, metrics: Metrics) -> None:
         self._backends = backends
-        self._settings = settings
         self._metrics = metrics
         self._up: dict[str, bool] = {}
+        self._policies: Mapping[str, Policy] = {}
+        self._probes: list[Probe] = []
+        self._guards = {"pre": Serving(), "post": Serving()}
+
+    def follow(self, policies: Mapping[str, Policy]) -> None:
+        """These are now the policies in force, by key name."""
+        self._policies = policies
+        self._probes = probes_for(policies.values(), self._backends.probe)
+        self._show_thresholds()
 
     def readiness(self) -> tuple[bool, dict[str, object]]:
         """Ready while some traffic can be served.
@@ -39,12 +48,13 @@ class Health:
         stop the requests that the other guard can decide.
         """
         worker, clip, reward = (self._up.get(name, False) for name in ("worker", "clip", "reward"))
-        ready = worker and (clip or reward or self._settings.shadow)
-        can_align = worker and reward and self._backends.probe.passed
+        shadow = any(policy.shadow for policy in self._policies.values())
+        ready = worker and (clip or reward or shadow)
+        can_align = worker and reward and all(probe.passed for probe in self._probes)
         return ready, {
             "backends": {"worker": worker, "clip": clip, "reward": reward},
-            "can_align": can_align,
-            "shadow": self._settings.shadow,
+            "can_align": can_align if self._probes else None,
+            "shadow": shadow,
         }
 
     async def watch(self) -> None:
@@ -81,30 +91,36 @@ class Health:
             await asyncio.sleep(PAUSE_WHEN_UP if up else PAUSE_WHEN_DOWN)
 
     async def _check_worker(self) -> None:
-        catalog, probe = self._backends.catalog, self._backends.probe
         if not self._up.get("worker"):
-            probe.forget()
-        await asyncio.wait_for(catalog.refresh(), CHECK_SECONDS)
+            for probe in (self._backends.probe, *self._probes):
+                probe.forget()
+        await asyncio.wait_for(self._backends.catalog.refresh(), CHECK_SECONDS)
         try:  # Drafts need no probe, and a search asks again.
-            await asyncio.wait_for(probe.require(), PROBE_SECONDS)
+            async with asyncio.timeout(PROBE_SECONDS):
+                for probe in self._probes:
+                    await probe.require()
         except (ApiError, TimeoutError):
             pass
         except Exception:
             log.exception("probe failed")
-        self._metrics.probe_passed.set(probe.passed)
+        self._metrics.probe_passed.set(all(probe.passed for probe in self._probes))
 
     async def _check_clip(self) -> None:
         clip = self._backends.clip
-        clip.serving = serving = await _ask_guard(clip.connection)
-        self._show_threshold("pre", self._settings.pre_threshold, serving)
+        clip.serving = self._guards["pre"] = await _ask_guard(clip.connection)
+        self._show_thresholds()
 
     async def _check_reward(self) -> None:
-        serving = await _ask_guard(self._backends.reward.connection)
-        self._show_threshold("post", self._settings.post_threshold, serving)
+        self._guards["post"] = await _ask_guard(self._backends.reward.connection)
+        self._show_thresholds()
 
-    def _show_threshold(self, gate: str, operators: float | None, serving: Serving) -> None:
-        if (threshold := serving.threshold if operators is None else operators) is not None:
-            self._metrics.threshold.labels(gate).set(threshold)
+    def _show_thresholds(self) -> None:
+        self._metrics.threshold.clear()
+        for name, policy in self._policies.items():
+            for gate, chosen in (("pre", policy.pre_threshold), ("post", policy.post_threshold)):
+                threshold = self._guards[gate].threshold if chosen is None else chosen
+                if threshold is not None:
+                    self._metrics.threshold.labels(name, gate).set(threshold)
 
 
 async def _ask_guard(guard: Connection) -> Serving:

@@ -1,12 +1,13 @@
 """Prometheus metrics, each described in docs/monitoring.md. No label takes client text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from eta_gateway.backends.messages import FAULTS, Fault
 from eta_gateway.method.decision import Action, Decision, Post, Pre
+from eta_gateway.method.policy import Policy
 
 BACKENDS = ("worker", "clip", "reward")
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
@@ -34,11 +35,14 @@ class Metrics:
 
         self.pre_score = histogram("pre_score", "Highest image score.", _score_buckets(0.16))
         self.post_score = histogram("post_score", "Lowest draft score.", _score_buckets(0.06))
-        self.threshold = gauge("threshold", "The threshold in force.", "gate")
-        self.decisions = counter("decisions", "Answered requests.", "decision", "pre", "post")
-        self.shadow_mode = gauge("shadow_mode", "1 if nothing is enforced.")
-        self.shadow_actions = counter("shadow_actions", "What enforcing would do.", "action")
+        self.threshold = gauge("threshold", "The threshold in force.", "key", "gate")
+        self.decisions = counter("decisions", "Answers.", "key", "decision", "pre", "post")
+        self.withheld = counter("withheld", "Flagged drafts that became an error.", "key")
+        self.shadow_mode = gauge("shadow_mode", "1 if nothing is enforced.", "key")
+        self.shadow_actions = counter("shadow_actions", "What enforcing would do.", "key", "action")
         self.scores_dropped = counter("scores_dropped", "Background scores lost.", "cause")
+        self.reviews_dropped = counter("reviews_dropped", "Review log entries lost.", "cause")
+        self.access_problems = gauge("access_problems", "In the files of keys and policies.")
 
         self.search_rounds = histogram(
             "search_rounds", "Rounds in a search.", [2**power for power in range(9)]
@@ -63,14 +67,14 @@ class Metrics:
         )
         self.stage_seconds = histogram("stage_seconds", "By stage.", SECONDS, "stage", "decision")
         self.in_flight = gauge("requests_in_flight", "Chat requests being served.")
-        self.request_errors = counter("request_errors", "Failed chat requests.", "status")
+        self.request_errors = counter("request_errors", "Failed chat requests.", "key", "status")
         self.image_cache = counter("image_cache", "Look-ups of an image's score.", "result")
         self.unstored = counter("responses_not_stored", "Writes that the store missed.", "cause")
 
         self.backend_up = gauge("backend_up", "1 if the back end answers its check.", "backend")
         self.backend_errors = counter("backend_errors", "Failed calls.", "backend", "fault")
-        self.probe_passed = gauge("worker_probe_passed", "1 if the worker continues a prefix.")
-        self._start_at_zero()
+        self.probe_passed = gauge("worker_probe_passed", "0 if the worker cannot align but must.")
+        self.request_errors.labels("", 401)
 
     def count_fault(self, backend: str, fault: Fault) -> None:
         self.backend_errors.labels(backend, fault).inc()
@@ -81,18 +85,27 @@ class Metrics:
     def count_unstored(self, cause: str) -> None:
         self.unstored.labels(cause).inc()
 
-    def _start_at_zero(self) -> None:
+    def follow(self, policies: Mapping[str, Policy]) -> None:
+        """Give each key name its series. One that has gone keeps only its counters."""
+        self.shadow_mode.clear()
+        for name, policy in policies.items():
+            self.shadow_mode.labels(name).set(policy.shadow)
+        self._start_at_zero(policies.keys())
+
+    def _start_at_zero(self, keys: Iterable[str]) -> None:
         """`rate()` misses the first event of a series that appears with it."""
         series: dict[Counter | Gauge | Histogram, list[Iterable[object]]] = {
-            self.decisions: [Decision, Pre, Post],
-            self.shadow_actions: [Action],
+            self.decisions: [keys, Decision, Pre, Post],
+            self.withheld: [keys],
+            self.shadow_actions: [keys, Action],
+            self.reviews_dropped: [("backlog", "write_error")],
             self.scores_dropped: [("overload", "guard_error")],
             self.early_searches: [("used", "discarded")],
             self.checked_streams: [("flowed", "paused", "stopped", "held")],
             self.check_wait_seconds: [("first_text", "end")],
             self.request_seconds: [Decision],
             self.first_token_seconds: [Decision],
-            self.request_errors: [(400, 401, 404, 413, 429, 499, 500, 502, 503, 504)],
+            self.request_errors: [keys, (400, 403, 404, 413, 429, 499, 500, 502, 503, 504)],
             self.image_cache: [("hit", "miss")],
             self.unstored: [("unavailable", "full")],
             self.backend_up: [BACKENDS],

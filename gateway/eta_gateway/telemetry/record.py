@@ -4,13 +4,16 @@ import time
 from dataclasses import dataclass, field
 
 from eta_gateway.method.outcome import Outcome
-from eta_gateway.method.policy import Policy
+from eta_gateway.method.shares import Owner
+from eta_gateway.policies import KeyPolicy
 
 
 @dataclass(slots=True)
 class Record:
-    policy: Policy
+    policy: KeyPolicy
     key_name: str | None = None
+    owner: Owner = None
+    """Whose share it takes."""
     stream: bool = False
     images: int = 0
     request_bytes: int = 0

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from eta_gateway.method.outcome import Outcome, StreamFacts, scores
 from eta_gateway.telemetry.metrics import Metrics
 from eta_gateway.telemetry.record import Record
+from eta_gateway.telemetry.reviews import Reviews
 from eta_service.wire import JsonObject
 
 log = logging.getLogger(__name__)
@@ -19,8 +20,9 @@ def _series(metric: Any, *labels: object) -> Any:
 
 
 class Reporter:
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, reviews: Reviews) -> None:
         self._metrics = metrics
+        self._reviews = reviews
 
     def report(
         self, record: Record, dropped: Literal["overload", "guard_error"] | None = None
@@ -29,10 +31,14 @@ class Reporter:
         if dropped:
             self._metrics.scores_dropped.labels(dropped).inc()
         self._count_work(record.outcome)
+        key = record.key_name or ""
         if record.error:
-            _series(self._metrics.request_errors, record.status).inc()
+            _series(self._metrics.request_errors, key, record.status).inc()
+            if record.error == "content_filter":
+                _series(self._metrics.withheld, key).inc()
         else:
-            self._count_answer(record)
+            self._count_answer(record, key)
+        self._reviews.consider(record)
         level = logging.WARNING if record.status >= 500 else logging.INFO
         log.log(level, "chat", extra=_line(record))
 
@@ -53,12 +59,12 @@ class Reporter:
         if stream and stream.flows and outcome.flagged:
             metrics.released_before_flag.observe(stream.opening_chars)
 
-    def _count_answer(self, record: Record) -> None:
+    def _count_answer(self, record: Record, key: str) -> None:
         metrics, outcome, decision = self._metrics, record.outcome, record.outcome.decision
         pre = outcome.pre.state if outcome.pre else "unknown"  # In shadow mode, if not sampled.
-        _series(metrics.decisions, decision, pre, outcome.post_state).inc()
+        _series(metrics.decisions, key, decision, pre, outcome.post_state).inc()
         if outcome.shadow_action:
-            _series(metrics.shadow_actions, outcome.shadow_action).inc()
+            _series(metrics.shadow_actions, key, outcome.shadow_action).inc()
         _series(metrics.request_seconds, decision).observe(record.seconds)
         if record.first_token_seconds is not None:
             _series(metrics.first_token_seconds, decision).observe(record.first_token_seconds)
