@@ -37,7 +37,9 @@ class Admission:
         self._tickets = defaultdict[Owner, set[Ticket]](set)
 
     @contextmanager
-    def admit(self, caller: Caller, has_answered: Callable[[], bool]) -> Iterator["Ticket"]:
+    def admit(
+        self, caller: Caller, has_answered: Callable[[], bool] = lambda: False
+    ) -> Iterator["Ticket"]:
         """Until `has_answered`, the block may end in a 429 to make room for another name."""
         owner = caller.owner if caller.has_rivals else None
         tickets, task = self._tickets[caller.owner], asyncio.current_task()

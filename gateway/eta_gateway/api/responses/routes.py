@@ -18,7 +18,7 @@ def stored_response_routes(archive: Archive) -> APIRouter:
         gateway: Gateway = request.state.gateway
         caller = gateway.keys.identify(request.headers.get("authorization", ""))
         owner = caller.owner or ""
-        with gateway.admission.admit() as ticket:
+        with gateway.admission.admit(caller) as ticket:
             if request.method == "DELETE":
                 await archive.delete(owner, response_id)
                 return json_response({"id": response_id, "object": "response", "deleted": True})
