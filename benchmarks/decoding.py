@@ -4,6 +4,7 @@ Memory is that of this process and its decoders, less the files and what request
 """
 
 import asyncio
+import ctypes
 import random
 import time
 from contextlib import suppress
@@ -54,6 +55,7 @@ async def measure(heavy: list[list[str]]) -> list[Row]:
     loader, reserved, peak, stall, waits = PictureLoader(AsyncMock()), 0, 0, 0.0, []
     photo, thumbnail = photos.turned(photos.TWELVE_MEGAPIXELS), photos.turned((320, 240))
     middling = photos.turned(photos.THREE_MEGAPIXELS)
+    ctypes.CDLL(None).malloc_trim(0)  # Else the loader would reuse what making the files left.
     idle = resident_bytes()
 
     async def load(url: str, in_body: int = 0) -> None:

@@ -77,7 +77,7 @@ class Decoder:
                 stdin=theirs.fileno(),
                 env={k: v for k, v in os.environ.items() if not k.upper().startswith(PREFIX)}
                 | _FRUGAL,
-                start_new_session=True,  # Ctrl-C must not end it while the gateway drains.
+                process_group=0,  # Ctrl-C must not end it while the gateway drains.
             )
         self._socket = ours
         ours.setblocking(False)

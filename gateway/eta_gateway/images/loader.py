@@ -23,6 +23,7 @@ from eta_service.tasks import together
 CACHE_BYTES = 48 << 20
 # The loop gets a turn after this many bytes. A multiple of three, so that base64 can be joined.
 STEP_BYTES = 3 << 18
+AT_ONCE_BYTES = 4 << 20  # Copying this much takes about two milliseconds, and needs no steps.
 
 Piece = bytes | memoryview
 
@@ -179,6 +180,8 @@ async def _paced(pieces: Iterable[Piece], use: Callable[[Piece], object]) -> Non
 
 
 async def _joined(pieces: Iterable[Piece], at_most: int) -> bytes:
+    if at_most <= AT_ONCE_BYTES:
+        return b"".join(pieces)
     file = io.BytesIO(bytes(at_most))  # Growing would copy all of it in one step.
     await _paced(pieces, file.write)
     file.truncate()

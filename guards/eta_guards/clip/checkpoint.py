@@ -4,6 +4,7 @@ from pathlib import Path
 
 import open_clip
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from eta_service.errors import StartupError
 
@@ -37,10 +38,12 @@ def locate(model: str) -> tuple[str, str | None]:
 
 def _download(repository: str) -> str:
     """As `hf-hub:`, a tokenizer would ask for a config.json that SigLIP's repositories lack."""
-    folder = Path(snapshot_download(repository, allow_patterns=_SMALL_FILES))
+    with disable_progress_bars():  # It would draw one at every start, among the log's lines.
+        folder = Path(snapshot_download(repository, allow_patterns=_SMALL_FILES))
     _check_format(repository, folder)
     for weights in _WEIGHTS:
-        snapshot_download(repository, allow_patterns=weights)
+        if not any(folder.glob(weights)):
+            snapshot_download(repository, allow_patterns=weights)
         if any(folder.glob(weights)):
             return f"local-dir:{folder}"
     raise StartupError(f"{repository!r} has no weights in open_clip's format.")
