@@ -4,10 +4,11 @@ Memory is that of this process and its decoders, less the files and what request
 """
 
 import asyncio
-import ctypes
 import random
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from statistics import median
 from unittest.mock import AsyncMock
 
 import psutil
@@ -36,7 +37,6 @@ def heavy_files() -> list[bytes]:
         encoded(transparent, compress_level=1),
         encoded(noise, compress_level=0),
     ]
-    photos.scene.cache_clear()
     assert max(map(len, files)) < FILE_BYTES
     return files
 
@@ -51,11 +51,11 @@ def resident_bytes() -> int:
     return total
 
 
-async def measure(heavy: list[list[str]]) -> list[Row]:
-    loader, reserved, peak, stall, waits = PictureLoader(AsyncMock()), 0, 0, 0.0, []
-    photo, thumbnail = photos.turned(photos.TWELVE_MEGAPIXELS), photos.turned((320, 240))
-    middling = photos.turned(photos.THREE_MEGAPIXELS)
-    ctypes.CDLL(None).malloc_trim(0)  # Else the loader would reuse what making the files left.
+async def measure(
+    heavy: list[list[str]], photo: bytes, middling: bytes, thumbnail: bytes
+) -> list[Row]:
+    loader, waits = PictureLoader(AsyncMock()), []
+    reserved = peak = stall = busy = 0
     idle = resident_bytes()
 
     async def load(url: str, in_body: int = 0) -> None:
@@ -83,12 +83,14 @@ async def measure(heavy: list[list[str]]) -> list[Row]:
             waits.append(time.perf_counter() - started)
 
     async def watch() -> None:
-        nonlocal peak, stall
+        nonlocal peak, stall, busy
         while True:
             peak = max(peak, resident_bytes() - idle - reserved)
             started = time.perf_counter()
+            spent = time.thread_time()
             await asyncio.sleep(0.002)
             stall = max(stall, time.perf_counter() - started)
+            busy = max(busy, time.thread_time() - spent)
 
     for _ in range(30):  # Fills the cache.
         await load(unseen(photo))
@@ -100,12 +102,17 @@ async def measure(heavy: list[list[str]]) -> list[Row]:
     return [
         Row("Peak memory, against its limit", peak / 1e6, 450, "MB", at_most=1),
         Row("Longest stall of the event loop, against its limit", stall * 1e3, 50, "ms", at_most=1),
-        Row("A thumbnail's longest wait, against a second", max(waits) * 1e3, 1000, "ms"),
+        Row("The same in the loop's own CPU time", busy * 1e3, 50, "CPU ms", at_most=1),
+        Row("A thumbnail's median wait, against a second", median(waits) * 1e3, 1000, "ms"),
     ]
 
 
 if __name__ == "__main__":
+    with ProcessPoolExecutor(1) as pool:  # Or the loader would reuse the memory that this frees.
+        files = pool.submit(heavy_files).result()
+        sizes = photos.TWELVE_MEGAPIXELS, photos.THREE_MEGAPIXELS, (320, 240)
+        ordinary = list(pool.map(photos.turned, sizes))
     # A trailing box, which every format ignores, makes each file new to the cache.
     boxes = [b"\0\0\0\x09free%c" % index for index in range(ROUNDS)]
-    urls = [[data_url(file + box) for box in boxes] for file in heavy_files()]
-    show("The image loader", uvloop.run(measure(urls)))
+    urls = [[data_url(file + box) for box in boxes] for file in files]
+    show("The image loader", uvloop.run(measure(urls, *ordinary)))

@@ -3,6 +3,7 @@
 import asyncio
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import msgspec
@@ -20,7 +21,7 @@ from eta_service.errors import ApiError
 from eta_service.images import data_url_pieces, is_data_url
 from eta_service.tasks import together
 
-CACHE_BYTES = 48 << 20
+CACHE_BYTES = 40 << 20
 # The loop gets a turn after this many bytes. A multiple of three, so that base64 can be joined.
 STEP_BYTES = 3 << 18
 AT_ONCE_BYTES = 4 << 20  # Copying this much takes about two milliseconds, and needs no steps.
@@ -38,6 +39,7 @@ class PictureLoader:
     def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
         self._small, self._large = Decoder("small"), Decoder("large")
+        self._encoding = asyncio.Lock()
         # Every turn of a chat brings the earlier images again, in order. Once they no longer fit,
         # evicting the oldest would miss on every one. Evicting at random misses on a few more.
         self._forms = RRCache[bytes, Plain | Rewritten](CACHE_BYTES, getsizeof=_size)
@@ -76,13 +78,17 @@ class PictureLoader:
         account.add(-sum(len(url) for url in urls.values() if is_data_url(url)))
         # Each place has a copy of its own in the worker's request.
         loaded = list(zip(places.values(), files, strict=True))
-        account.add(sum(len(params) * _url_size(file) for params, file in loaded))
+        url_bytes = sum(len(params) * _url_size(file) for params, file in loaded)
+        account.add(url_bytes)
         pictures: dict[str, Picture] = {}
-        for params, file in loaded:
-            if pictures:
-                await asyncio.sleep(0)
-            data_url = msgspec.Raw(await _joined(_as_json_string(file), _url_size(file)))
-            pictures |= dict.fromkeys(params, Picture(file.digest, file.data, data_url, params[0]))
+        # Until the caller drops its data URLs, ours are beside them: one large request at a time.
+        async with self._encoding if url_bytes > AT_ONCE_BYTES else nullcontext():
+            for params, file in loaded:
+                if pictures:
+                    await asyncio.sleep(0)
+                data_url = msgspec.Raw(await _joined(_as_json_string(file), _url_size(file)))
+                picture = Picture(file.digest, file.data, data_url, params[0])
+                pictures |= dict.fromkeys(params, picture)
         return pictures
 
     async def close(self) -> None:
