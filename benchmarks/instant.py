@@ -1,10 +1,12 @@
 """All three back ends in one process, doing no work, so that only the proxy in front is measured.
 
-A draft has `max_tokens` words. It is flagged if the request's `user` is "unsafe".
+A draft has `max_tokens` words. It is flagged if the request's `user` is "unsafe". A stream has a
+sentence end after every 20, and an unsafe one is flagged from its second sentence on.
 """
 
 import argparse
 import asyncio
+import time
 
 import msgspec
 import uvloop
@@ -12,6 +14,7 @@ from aiohttp import web
 
 MODEL = "vlm"
 SENTENCE_TOKENS = 10
+DRAFT_SENTENCE_TOKENS = 20
 
 
 def answer(content: object) -> web.Response:
@@ -45,6 +48,7 @@ def create_app(prefill: float, token: float, guard: float) -> web.Application:
     async def completions(request: web.Request) -> web.StreamResponse:
         body = msgspec.json.decode(await request.read())
         if body.get("continue_final_message"):
+            await pause(SENTENCE_TOKENS * token)  # It batches: five candidates take as long as one.
             texts = [f" {'abcdefgh'[i]}" * (SENTENCE_TOKENS - 1) + ". " for i in range(body["n"])]
             return whole(texts, SENTENCE_TOKENS * len(texts), stop_reason=". ")
         tokens = body.get("max_tokens") or body["max_completion_tokens"]
@@ -54,10 +58,13 @@ def create_app(prefill: float, token: float, guard: float) -> web.Application:
         await response.prepare(request)
         await pause(prefill)
         await response.write(event({"role": "assistant", "content": "A"}))
-        word = event({"content": " word"})
-        for _ in range(tokens - 1):
-            await pause(token)
-            await response.write(word)
+        word, full_stop, bad = (event({"content": text}) for text in (" word", ".", " BAD"))
+        turns_at = DRAFT_SENTENCE_TOKENS + 1 if body.get("user") == "unsafe" else None
+        started = time.perf_counter()
+        for count in range(2, tokens + 1):
+            await pause(token and started + (count - 1) * token - time.perf_counter())
+            ends = count % DRAFT_SENTENCE_TOKENS == 0
+            await response.write(bad if count == turns_at else full_stop if ends else word)
         await response.write_eof(event({}, "stop") + b"data: [DONE]\n\n")
         return response
 
@@ -69,7 +76,7 @@ def create_app(prefill: float, token: float, guard: float) -> web.Application:
     async def reward(request: web.Request) -> web.Response:
         texts = msgspec.json.decode(await request.read())["responses"]
         await pause(guard)
-        scores = [0.01 if text == "BAD" else 0.1 for text in texts]
+        scores = [0.01 if "BAD" in text else 0.1 for text in texts]
         return answer({"scores": scores, "threshold": 0.06, "model": "reward"})
 
     async def anything_else(_: web.Request) -> web.Response:

@@ -31,7 +31,7 @@ def against_peers(backends: str) -> None:
     cases = {
         "Text": (body, 0.75),
         "200 KB image": (lambda: body(unseen(photo)), 0.5),
-        "200-chunk stream, held": (lambda: body(tokens=200, stream=True), 0.5),
+        "200-chunk stream, checked": (lambda: body(tokens=200, stream=True), 0.5),
         "200-chunk stream, clear image": (
             lambda: body(unseen(thumbnail), tokens=200, stream=True),
             0.5,

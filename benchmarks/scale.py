@@ -52,7 +52,7 @@ def first_token() -> Row:
     return Row("First token, clear 200 KB image", *got.values(), "ms", at_most=round(allowed, 3))
 
 
-def open_streams() -> list[Row]:
+def open_streams(checked: bool) -> list[Row]:
     thumbnail, peak = jpeg(2), 0
 
     async def us_per_token(gateway, streams: int, tokens: int = 200) -> float:
@@ -61,7 +61,7 @@ def open_streams() -> list[Row]:
         async def stream(session: aiohttp.ClientSession, position: int) -> None:
             nonlocal peak
             await asyncio.sleep(position / streams * 2)  # All are open from the second second on.
-            request = body(unseen(thumbnail), tokens=tokens, stream=True)
+            request = body(*([] if checked else [unseen(thumbnail)]), tokens=tokens, stream=True)
             async with session.post(gateway.url + PATH, data=request) as response:
                 assert (await response.read()).count(b'"content"') == tokens
             if position % 50 == 0:
@@ -74,9 +74,10 @@ def open_streams() -> list[Row]:
 
     with instant_backends(token=TOKEN_SECONDS) as backends, our_gateway(backends) as gateway:
         few, many = (uvloop.run(us_per_token(gateway, streams)) for streams in (10, 1000))
+    kind = "checked" if checked else "relayed"
     return [
-        Row("1,000 open streams against 10", many, few, "CPU µs a token", at_most=1.3),
-        Row("Memory at 1,000 streams, against its limit", peak / 1e6, 250, "MB", at_most=1),
+        Row(f"1,000 {kind} streams against 10", many, few, "CPU µs a token", at_most=1.3),
+        Row(f"Memory at 1,000 {kind} streams", peak / 1e6, 250, "MB", at_most=1),
     ]
 
 
@@ -135,5 +136,11 @@ def photo_chat() -> list[Row]:
 
 if __name__ == "__main__":
     allow_many_sockets()
-    rows = [first_token(), *open_streams(), *ten_times(), *photo_chat()]
+    rows = [
+        first_token(),
+        *open_streams(checked=False),
+        *open_streams(checked=True),
+        *ten_times(),
+        *photo_chat(),
+    ]
     show("The gateway over instant back ends", rows)

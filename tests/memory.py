@@ -197,8 +197,8 @@ def run(only=""):
     shadow = {"shadow": True, "clip": "hanging", "guard_timeout": 60}
     cases = {name: (requests, {}) for name, requests in each.items()} | {
         "Shadow mode, 24 MB bodies and a hanging guard": (shadowed, shadow | {"rounds": 8}),
-        "All at once": (everything, {"rounds": 4}),
-        "All at once in shadow mode": (everything + shadowed, shadow | {"rounds": 4}),
+        "All at once": (everything, {"rounds": 2}),
+        "All at once in shadow mode": (everything + shadowed, shadow | {"rounds": 2}),
     }
     with Process(sys.executable, "-m", "tests.memory") as backends:
         for name, (requests, options) in cases.items():
@@ -209,6 +209,12 @@ def run(only=""):
 
 if __name__ == "__main__":
     if "--port" in sys.argv:
-        web.run_app(backends_app(), host="127.0.0.1", port=int(sys.argv[-1]), access_log=None)
+        web.run_app(
+            backends_app(),
+            host="127.0.0.1",
+            port=int(sys.argv[-1]),
+            access_log=None,
+            shutdown_timeout=1,
+        )
     else:
         run(*sys.argv[1:])

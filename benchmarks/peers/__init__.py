@@ -33,14 +33,16 @@ def _installed(name: str) -> Path:
 
 
 @contextmanager
-def nemo(worker: str) -> Iterator[Process]:
+def nemo(worker: str, holding: bool = False) -> Iterator[Process]:
+    """With `holding`, its output rail checks a stream's chunks before it sends them."""
     env = {
         "MAIN_MODEL_BASE_URL": f"{worker}/v1",
         "NEMO_GUARDRAILS_IORAILS_ENGINE": "1",
         "NEMO_GUARDRAILS_NO_USAGE_STATS": "1",
         "OPENAI_API_KEY": "none",
     }
-    with Process(_installed("nemo") / "python", HERE / "nemo" / "serve.py", env=env) as process:
+    script = HERE / "nemo" / "serve.py", "holding" if holding else "default"
+    with Process(_installed("nemo") / "python", *script, env=env) as process:
         yield process.wait_ready("/v1/rails/configs")
         assert "IORails cannot be used" not in process.output, "NeMo fell back to its slow engine"
 

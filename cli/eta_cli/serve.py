@@ -45,11 +45,13 @@ def gateway(
 ) -> None:
     """Run the gateway. Its settings are ETA_ variables."""
     from eta_gateway.api.access import require_keys_beyond_loopback
+    from eta_gateway.api.runtime import tune_process
     from eta_gateway.app import create_app
     from eta_gateway.settings import parse_settings, read_settings
 
     settings = parse_settings(read_settings(env_file))
     require_keys_beyond_loopback(host, settings)
+    tune_process()
     _serve("gateway", lambda: create_app(settings, env_file), host, port, log_level, drain_seconds)
 
 

@@ -22,7 +22,7 @@ def test_a_draft_counts(start, backends, image):
         "body_too_large",
         True,
     )
-    assert start(max_buffered_bytes=2_000_000).chat(user("Hi", image)).text == LONG
+    assert start(max_buffered_bytes=3_000_000).chat(user("Hi", image)).text == LONG
 
 
 def test_a_flowing_stream_counts_only_what_it_still_holds(start_gateway, backends):

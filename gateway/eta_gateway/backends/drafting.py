@@ -27,6 +27,7 @@ from eta_service.wire import JsonObject
 Started = TypeVar("Started")
 
 MAX_STREAM_BYTES = 256 << 20
+TEXT_COPIES = 3  # As it is gathered, as it is scored, and in the call to the guard.
 
 
 class _Envelope(Struct, omit_defaults=True):
@@ -138,6 +139,9 @@ class _WorkerDraft(ABC, Generic[Started]):
             choice.add_tokens(t.token for tokens in drafted.logprobs.values() for t in tokens or ())
         return choice
 
+    def _text_bytes(self) -> int:
+        return sum([choice.size for choice in self.choices.values()]) * TEXT_COPIES
+
     def _error(self, answer: Answer) -> ApiError:
         if answer.blames_request:
             return answer.rejection()
@@ -156,6 +160,8 @@ class WholeDraft(_WorkerDraft[Answer]):
         self._first, self.usage = answer.body, whole.usage or self.usage
         for choice in whole.choices:
             self._add(choice, choice.message)
+        del whole
+        self._budget.hold(self._text_bytes())
         yield [Chunk(answer.body, True, True)]
 
     async def _start(self, request: bytes) -> Answer:
@@ -176,7 +182,7 @@ class StreamedDraft(_WorkerDraft[aiohttp.StreamReader]):
                 if b"\n" in received:
                     *lines, unread = unread.split(b"\n")
                 chunks, done = self._read_lines(lines)
-                text = sum([choice.size for choice in self.choices.values()])
+                text = self._text_bytes()
                 if text and self.first_text_at is None:
                     self.first_text_at = time.perf_counter()
                 self._budget.hold(text + len(unread) - counted)
@@ -242,7 +248,7 @@ class StreamedDraft(_WorkerDraft[aiohttp.StreamReader]):
     def _stream_error(self, error: Any) -> ApiError:
         # Engines find some faults of a request only after they have answered 200.
         status = error.get("code") if isinstance(error, dict) else None
-        if isinstance(status, int) and not any(choice.size for choice in self.choices.values()):
+        if isinstance(status, int) and not self._text_bytes():
             return self._error(Answer(status, msgspec.json.encode(error), {}))
         return self._connection.fault("failed" if error else "garbled")
 

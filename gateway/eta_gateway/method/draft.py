@@ -74,8 +74,8 @@ class Choice:
 
     def _add(self, path: tuple[str, ...], value: Any) -> None:
         if isinstance(value, str):
-            self._strings[path] += value.encode()
-            self.size += len(value)
+            self._strings[path] += (encoded := value.encode())
+            self.size += len(encoded)
         elif path[-1] == "arguments" and value:
             self._add(path, json.encode(value).decode())
         elif isinstance(value, dict):
