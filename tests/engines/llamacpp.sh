@@ -32,4 +32,4 @@ PYTHON
 fi
 
 exec "$home/env/bin/llama-server" -m "$home/text.gguf" --mmproj "$home/vision.gguf" --alias smolvlm \
-  --host 127.0.0.1 -np 5 -kvu -c 4096 -t 2 -fa off -ctk f32 -ctv f32 --offline "$@"
+  --host 127.0.0.1 -np 6 -kvu -c 4096 -t 2 -fa off -ctk f32 -ctv f32 --offline "$@"
