@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: help run test lint test-install test-llamacpp test-vllm test-npm test-browser chaos bench bench-gpu constraints
+.PHONY: help run test lint test-install test-llamacpp test-vllm test-npm test-codex test-store test-browser chaos bench bench-gpu constraints
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
@@ -32,8 +32,18 @@ test-vllm: .venv/installed ## Run the real-weights tests through vLLM (needs mic
 test-install: .venv/installed ## Build a wheel, and run the gateway from it without torch
 	$(BIN)/pytest -m tools tests/test_installation.py
 
-test-npm: .venv/installed ## Call the gateway with the openai npm package (needs Node.js)
+test-npm: .venv/installed ## Call the gateway with the openai npm package and the Vercel AI SDK (needs Node.js)
 	$(BIN)/pytest -m tools tests/clients
+
+test-codex: .venv/installed ## Call the gateway with Codex CLI (needs Node.js, 400 MB)
+	$(BIN)/pytest -m tools tests/clients/check_codex.py
+
+.tools/valkey/done:
+	micromamba create -qy -p "$(CURDIR)/$(@D)" -c conda-forge valkey-server=9.1.0
+	touch $@
+
+test-store: .venv/installed .tools/valkey/done ## Store responses in a real Valkey (needs micromamba)
+	$(BIN)/pytest -m tools tests/gateway/store
 
 test-browser: .venv/installed ## Use the playground and the review page in a headless browser (needs Chromium on PATH)
 	$(BIN)/pytest -m tools tests/playground tests/evaluation/review

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
 import msgspec
 from msgspec import Struct
@@ -162,16 +163,14 @@ class ResponseRenderer:
         return b"%b,%b}" % (msgspec.json.encode(response | fields)[:-1], self._echo)
 
     def _take(self, chunks: Sequence[Chunk]) -> None:
-        """Content that is released together goes out as one delta, and is not decoded again."""
-        content: list[str] = []
-        for chunk in chunks:
-            if chunk.only_prose and len(chunk.prose) == 1 and CONTENT in chunk.prose:
-                content.append(chunk.prose[CONTENT])
+        """Prose that is released together goes out as one delta, and is not decoded again."""
+        for field, run in groupby(chunks, _only_field):
+            if field:
+                text = "".join([chunk.prose[field] for chunk in run])
+                self._say(TEXT if field == CONTENT else REASONING, text)
             else:
-                self._say(TEXT, "".join(content))
-                content.clear()
-                self._read(chunk.data)
-        self._say(TEXT, "".join(content))
+                for chunk in run:
+                    self._read(chunk.data)
 
     def _read(self, data: bytes) -> None:
         try:
@@ -213,6 +212,10 @@ class ResponseRenderer:
     def _expect(self, text: str) -> None:
         self._begin()
         self._hold(len(text) * COPIES_AT_THE_END)
+
+
+def _only_field(chunk: Chunk) -> str | None:
+    return next(iter(chunk.prose)) if chunk.only_prose and len(chunk.prose) == 1 else None
 
 
 def _usage(usage: Usage) -> JsonObject:
