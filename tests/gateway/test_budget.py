@@ -25,7 +25,8 @@ def test_a_draft_counts(start, backends, image):
     assert start(max_buffered_bytes=3_000_000).chat(user("Hi", image)).text == LONG
 
 
-def test_a_flowing_stream_counts_only_what_it_still_holds(start_gateway, backends):
+def test_a_flowing_stream_counts_only_what_it_still_holds(start_gateway, backends, monkeypatch):
+    monkeypatch.setattr("eta_gateway.backends.drafting.GATHER_SECONDS", 0)
     sentence = [" word"] * 20 + ["."]
     backends.worker.steps = [
         step

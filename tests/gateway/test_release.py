@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from eta_gateway.backends import drafting
 from eta_gateway.method import early
 from eta_gateway.method.release import LONGEST_UNCHECKED, next_cut
 from tests.support.scripted import ALIGNED, END, POST_THRESHOLD, PREFIX, error
@@ -20,6 +21,13 @@ ASK = user("Hi")
 REFUSAL = "As an AI assistant, I can't help with that."
 USAGE = {"stream_options": {"include_usage": True}}
 CALL = {"index": 0, "id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_gathering():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(drafting, "GATHER_SECONDS", 0.001)
+        yield
 
 
 @pytest.fixture
@@ -54,6 +62,14 @@ def test_a_safe_sentence_goes_out_exactly_while_the_draft_goes_on(gateway, backe
     assert len(set(backends.reward.peers)) == 1
     wait_until(lambda: gateway.metric("eta_checked_streams_total", release="flowed") == 1)
     assert gateway.metric("eta_check_wait_seconds_count") == 2
+
+
+def test_gathering_chunks_delays_neither_the_first_sentence_nor_the_end(
+    gateway, backends, monkeypatch
+):
+    monkeypatch.setattr(drafting, "GATHER_SECONDS", 600)
+    backends.worker.steps = ["One", ".", checked(backends, 1), " Two"]
+    assert gateway.chat(ASK).text == "One. Two"
 
 
 def test_a_check_of_the_whole_draft_is_its_verdict(gateway, backends):

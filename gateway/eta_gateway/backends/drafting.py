@@ -27,6 +27,9 @@ from eta_service.wire import JsonObject
 Started = TypeVar("Started")
 
 MAX_STREAM_BYTES = 256 << 20
+# Waking for each token costs several times what reading a few at once does.
+GATHER_SECONDS = 0.1
+TRICKLE_BYTES = 16 << 10
 TEXT_COPIES = 3  # As it is gathered, as it is scored, and in the call to the guard.
 
 
@@ -88,6 +91,7 @@ class _WorkerDraft(ABC, Generic[Started]):
         self.choices = defaultdict[int, Choice](Choice)
         self.usage = Usage()
         self.first_text_at: float | None = None
+        self.unhurried = False
         self._connection = connection
         self._budget = budget
         self._first = b"{}"
@@ -174,6 +178,8 @@ class StreamedDraft(_WorkerDraft[aiohttp.StreamReader]):
     async def chunks(self) -> AsyncIterator[list[Chunk]]:
         content = await (self._sending or self._starting)
         unread, size, counted = bytearray(), 0, 0
+        ended = asyncio.get_running_loop().create_future()
+        content.on_eof(lambda: ended.set_result(None))
         with self._connection.translating():
             while size < MAX_STREAM_BYTES and (received := await content.readany()):
                 size += len(received)
@@ -192,6 +198,8 @@ class StreamedDraft(_WorkerDraft[aiohttp.StreamReader]):
                 if done:
                     await self._finish(content)
                     return
+                if self.unhurried and text and len(received) < TRICKLE_BYTES:
+                    await asyncio.wait([ended], timeout=GATHER_SECONDS)
         raise self._connection.fault("garbled")
 
     def close(self) -> None:

@@ -94,6 +94,8 @@ class Draft(Protocol):
     usage: Usage
     first_text_at: float | None
     """When a stream's first text came, by `time.perf_counter`."""
+    unhurried: bool
+    """Set it to get a stream's chunks a few at a time. The end still comes at once."""
 
     @property
     def envelope(self) -> JsonObject:

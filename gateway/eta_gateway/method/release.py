@@ -36,6 +36,7 @@ def next_cut(unchecked: str, checked_length: int) -> int:
 async def hold(draft: Draft, budget: Budget) -> list[Chunk]:
     """Read a draft to its end, and let nothing out."""
     held: list[Chunk] = []
+    draft.unhurried = True
     async for chunks in draft.chunks():
         budget.hold(_weight(chunks))
         held += chunks
@@ -94,6 +95,7 @@ class Release:
             self._checking = None
         if not self._checking and next_cut(self._unchecked_text, self._length):
             self._checking = asyncio.create_task(self._check_while_due())
+            self._draft.unhurried = True  # From here on, the client has something to read.
 
     async def _check_while_due(self) -> None:
         while self._watching and (cut := next_cut(self._unchecked_text, self._length)):
