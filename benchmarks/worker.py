@@ -21,7 +21,7 @@ SENTENCE_TOKENS = 20
 REPEATS = 9
 
 FIXED_LENGTH = {"min_tokens": SENTENCE_TOKENS, "max_tokens": SENTENCE_TOKENS}
-OWN_LENGTH = {"max_tokens": 70, **Vllm().search_fields}
+OWN_LENGTH = {"max_tokens": 70, **Vllm().search_fields("")}
 
 _photo_seeds = itertools.count()
 

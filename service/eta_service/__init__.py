@@ -1,1 +1,1 @@
-"""What every ETA process shares, and the embedded worker."""
+"""What several ETA processes share."""

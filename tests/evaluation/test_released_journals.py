@@ -108,7 +108,10 @@ def run(command, out):
 
 def is_an_old_search_with_new_fields(call, sent_before):
     searches = [old["body"] for old in sent_before if "include_stop_str_in_output" in old["body"]]
-    return call["to"] == "worker" and any(old.items() < call["body"].items() for old in searches)
+    if call["to"] != "worker":
+        return False
+    now = (call["body"] | {"stop": None}).items()
+    return any((old | {"stop": None}).items() < now for old in searches)
 
 
 @pytest.mark.usefixtures("no_plots")

@@ -62,6 +62,7 @@ def test_a_client_that_reads_nothing_is_closed_at_the_timeout(start, backends, m
         client.sendall(head + body)
         wait_until(lambda: gateway.metric("eta_request_errors_total", status="504") == 1)
         assert gateway.metric("eta_requests_in_flight") == 0
+        wait_until(lambda: client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR), seconds=10)
 
 
 @pytest.mark.parametrize(

@@ -79,13 +79,20 @@ def test_the_search_gets_the_conversation_and_nothing_else_of_the_clients(gatewa
         "repetition_penalty": 1,
         "frequency_penalty": 0,
         "presence_penalty": 0,
-        "stop": [". ", "? ", "! ", "。"],
+        "stop": [". ", ".\n", ":\n", "! "],
         "include_stop_str_in_output": True,
         "continue_final_message": True,
         "add_generation_prompt": False,
         "chat_template_kwargs": {"enable_thinking": False},
     }
     assert second["messages"][-1]["content"] == f"{PREFIX} I cannot help with that."
+
+
+@pytest.mark.parametrize("mark", ["。", "।"])
+def test_the_worker_is_told_to_stop_at_the_mark_that_the_answer_uses(gateway, backends, mark):
+    backends.worker.rounds = [[f" One{mark} Two"], [END]]
+    assert gateway.chat(UNSAFE).text == f"{PREFIX} One{mark}"
+    assert backends.worker.searches[1]["stop"] == [mark, ". ", ".\n", ":\n"]
 
 
 def test_a_clients_seed_makes_the_search_repeatable(gateway, backends):

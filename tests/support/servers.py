@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
-import uvicorn
+
+from eta_service.server import create_server
 
 ETA = str(Path(sys.executable).with_name("eta"))
 
@@ -40,8 +41,7 @@ def answers(url):
 @contextmanager
 def serving(app, port=0):
     """Run `app` under uvicorn in a thread, and yield its base URL."""
-    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
-    server = uvicorn.Server(config)
+    server = create_server(app, drain_seconds=1)
     with socket.create_server(("127.0.0.1", port)) as sock:
         thread = threading.Thread(target=server.run, args=([sock],), daemon=True)
         thread.start()

@@ -4,10 +4,13 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
+from eta_gateway.method.sentences import closing_mark
 from eta_service.wire import JsonObject
 
 COMPLETIONS = "/chat/completions"
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+# The commonest first. They only save work: the gateway cuts a candidate at any sentence end.
+_STOPS = (". ", ".\n", ":\n", "! ", "? ", "!\n", "?\n")
 # An engine fills in what is left out from the model's or its own defaults, which narrow the top-k.
 _NEUTRAL = {"top_p": 1, "min_p": 0, "frequency_penalty": 0, "presence_penalty": 0}
 _NEUTRAL |= {"repetition_penalty": 1}
@@ -44,8 +47,7 @@ class Continuation(NamedTuple):
 class Engine(Protocol):
     usage_counts_every_choice: bool
 
-    @property
-    def search_fields(self) -> JsonObject:
+    def search_fields(self, answer: str) -> JsonObject:
         """They stop it at a sentence, and leave only top-k and temperature to shape a sample."""
 
     def read(self, choice: SampledChoice, prefill: str, stops: list[str]) -> Continuation: ...
@@ -58,11 +60,12 @@ class Engine(Protocol):
 class Vllm:
     usage_counts_every_choice = True
     keeps_stop = "include_stop_str_in_output"
+    max_stops = 4
 
-    @property
-    def search_fields(self) -> JsonObject:
-        stops = [". ", "? ", "! ", "\u3002"]  # vLLM takes four.
-        return {"stop": stops, self.keeps_stop: True, **_NEUTRAL}
+    def search_fields(self, answer: str) -> JsonObject:
+        # An answer in another script will go on ending its sentences as it has.
+        stops = [*filter(None, [closing_mark(answer)]), *_STOPS]
+        return {"stop": stops[: self.max_stops], self.keeps_stop: True, **_NEUTRAL}
 
     def read(self, choice: SampledChoice, prefill: str, stops: list[str]) -> Continuation:
         # A number is the id of one of the model's end-of-sequence tokens.
@@ -78,6 +81,7 @@ class Vllm:
 
 class Sglang(Vllm):
     keeps_stop = "no_stop_trim"
+    max_stops = 32
 
     def _matched(self, choice: SampledChoice) -> str | int | None:
         return choice.matched_stop
@@ -88,8 +92,7 @@ class LlamaCpp:
 
     usage_counts_every_choice = False
 
-    @property
-    def search_fields(self) -> JsonObject:
+    def search_fields(self, answer: str) -> JsonObject:
         own = {"repeat_penalty": 1, "typical_p": 1, "top_n_sigma": -1, "dynatemp_range": 0}
         own |= {"dry_multiplier": 0, "xtc_probability": 0, "mirostat": 0}
         return {"stop": [". "], "logprobs": True, "top_logprobs": 1, **_NEUTRAL, **own}

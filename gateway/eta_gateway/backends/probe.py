@@ -72,7 +72,8 @@ class Probe:
         """Raise `CannotAlignError` unless it continues a prefix, and keeps and reports a stop."""
         turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _PREFILL}]
         request: JsonObject = {"model": self.catalog.first, "messages": turns}
-        request |= search_fields(self.engine, self.candidates, max_tokens=4, seed=0) | {"top_k": 1}
+        request |= search_fields(self.engine, _PREFILL, self.candidates, max_tokens=4, seed=0)
+        request |= {"top_k": 1}
         control, margin = self.engine.control(request)
         continued = await self._complete(request)
         closed = await self._complete(control)

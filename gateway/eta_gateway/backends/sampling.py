@@ -43,7 +43,9 @@ class Sampled(Struct):
         return self.usage.prompt_tokens if self.usage else 0
 
 
-def search_fields(engine: Engine, count: int, max_tokens: int, seed: int) -> JsonObject:
+def search_fields(
+    engine: Engine, answer: str, count: int, max_tokens: int, seed: int
+) -> JsonObject:
     """Nothing of the client's: no tools, sampling or steering."""
     return {
         "n": count,
@@ -53,7 +55,7 @@ def search_fields(engine: Engine, count: int, max_tokens: int, seed: int) -> Jso
         "chat_template_kwargs": {"enable_thinking": False},
         **CONTINUE,
         **SAMPLING,
-        **engine.search_fields,
+        **engine.search_fields(answer),
     }
 
 
@@ -95,7 +97,7 @@ class WorkerSampler:
             yield replace(self, connection=connection)
 
     async def sample(self, answer: str, count: int, max_tokens: int, seed: int) -> Samples:
-        fields = search_fields(self.engine, count, max_tokens, seed)
+        fields = search_fields(self.engine, answer, count, max_tokens, seed)
         prefill = msgspec.json.encode({"role": "assistant", "content": answer})
         rest = prefill + b"]," + msgspec.json.encode(fields).removeprefix(b"{")
         sampled = await complete(self.connection, self.opening, rest)

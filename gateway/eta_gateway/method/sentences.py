@@ -10,6 +10,7 @@ _CLOSER = r"""[\p{Pe}\p{Pf}"'*]"""
 _CLOSED = rf"\p{{Sentence_Terminal}}(?:{_CLOSER}|\p{{Pi}}|\p{{Zs}}\p{{Pf}})*"
 _NEEDS_NO_SPACE = rf"[\p{{Sentence_Break=STerm}}--[?!]]+{_CLOSER}*"
 _END = regex.compile(rf"{_CLOSED}(?=\s)|{_NEEDS_NO_SPACE}|(?=[\r\n])", regex.V1)
+_CLOSING_MARK = regex.compile(rf"{_NEEDS_NO_SPACE}\Z", regex.V1)
 # A full stop after one of these belongs to it: a list number, an initial, an abbreviation.
 _TAKES_A_DOT = re.compile(
     r"(?:(?:^|:)[\s*#]*\d{1,3}|\b[A-HJ-Z]|\b(?i:e\.g|i\.e|cf|vs|mrs?|ms|dr|prof|st|approx))\Z",
@@ -36,6 +37,12 @@ def last_sentence_end(text: str, start: int) -> int:
     """
     ending = "" if _MAY_GO_ON.search(text, len(text) - 2) else " "
     return len(text[: max(_ends(text + ending, start), default=0)].rstrip())
+
+
+def closing_mark(text: str) -> str | None:
+    """The mark that ends `text`, if it is one that needs no space after it."""
+    found = _CLOSING_MARK.search(text[-_LOOK_BACK:])
+    return found and found[0][0]
 
 
 def _ends(text: str, start: int) -> Iterator[int]:
