@@ -358,14 +358,19 @@ def test_each_fault_is_named_and_stays_out_of_the_conversation(page, backends):
     assert last_sent(backends) == ["Again"]
 
 
-def test_a_gateway_with_keys_asks_for_one_and_keeps_the_question(page, start_gateway):
+def test_a_gateway_with_keys_asks_for_one_and_keeps_the_question(page, start_gateway, tmp_path):
     expect(page.locator("#model")).to_have_text("vlm")
     expect(page.get_by_label("API key")).to_be_hidden()
-    page.goto(start_gateway(playground=True, api_keys="secret", floor="off").url)
+    (policies := tmp_path / "policies.toml").write_text('[dev]\nplayground = true\nfloor = "off"')
+    page.goto(start_gateway(api_keys="dev:secret,app:other", policies=policies).url)
     page.get_by_label("API key").fill("wrong")
     ask(page, "say:BAD", RED)
     expect(page.locator("#problem")).to_have_text("The gateway does not accept this key.")
     expect(page.get_by_label("API key")).to_be_focused()
+
+    page.get_by_label("API key").fill("other")
+    page.keyboard.press("Enter")
+    expect(page.locator("#problem")).to_contain_text("does not allow the playground")
 
     page.get_by_label("API key").fill(" secret ")
     page.keyboard.press("Enter")
