@@ -37,6 +37,15 @@ def test_a_flowing_stream_counts_only_what_it_still_holds(start_gateway, backend
     assert gateway.chat(user("Hi")).text == "".join(sentence) * 20
 
 
+def test_a_relayed_request_counts_until_its_worker_has_answered(start, backends):
+    gateway = start(max_buffered_bytes=1_000_000)
+    backends.worker.fault = "hang"
+    with gateway.abandoned(user(LONG, BLUE)):
+        wait_until(lambda: backends.worker.open_calls and backends.clip.calls)
+        wait_until(lambda: not backends.clip.open_calls)
+        assert gateway.chat(user(LONG, BLUE)).status == 429
+
+
 def test_what_a_body_becomes_when_parsed_counts(start_gateway):
     messages = [{"role": "user", "content": ""}] * 5000
     assert start_gateway(max_buffered_bytes=1_000_000).chat(*messages).status == 413

@@ -84,10 +84,8 @@ class _Exchange:
                 with self._output.keeping_alive() if record.stream else nullcontext():
                     answer = await self._begin(asked, ticket)
                     del asked
-                    if isinstance(answer, Relayed) and not answer.outcome.unscreened:
-                        ticket.forget_request()
-                    record.request_bytes = ticket.request_bytes
                     outcome = await answer.deliver(self._emit)
+                    record.request_bytes = ticket.request_bytes
                     if outcome.needs_audit and self._waits_for_scores:
                         record.audited = True
                         await gateway.audits.score(record)

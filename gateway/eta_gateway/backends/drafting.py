@@ -97,6 +97,7 @@ class _WorkerDraft(ABC, Generic[Started]):
         self._first = b"{}"
         self._starting = self._start(request)  # It alone holds the request, until that is sent.
         self._sending: asyncio.Task[Started] | None = None
+        self._started: Started | None = None
 
     @cached_property
     def envelope(self) -> JsonObject:
@@ -104,6 +105,11 @@ class _WorkerDraft(ABC, Generic[Started]):
 
     def send(self) -> None:
         self._sending = asyncio.create_task(self._starting)
+
+    async def started(self) -> Started:
+        if self._started is None:
+            self._started = await (self._sending or self._starting)
+        return self._started
 
     def split(self, chunk: Chunk, length: int) -> tuple[Chunk, Chunk]:
         [(field, text)] = chunk.prose.items()
@@ -156,7 +162,7 @@ class WholeDraft(_WorkerDraft[Answer]):
     """Its one chunk is the whole response."""
 
     async def chunks(self) -> AsyncIterator[list[Chunk]]:
-        answer = await (self._sending or self._starting)
+        answer = await self.started()
         if answer.status != 200:
             raise self._error(answer)
         with self._connection.translating():
@@ -176,7 +182,7 @@ class StreamedDraft(_WorkerDraft[aiohttp.StreamReader]):
     _response: aiohttp.ClientResponse | None = None
 
     async def chunks(self) -> AsyncIterator[list[Chunk]]:
-        content = await (self._sending or self._starting)
+        content = await self.started()
         unread, size, counted = bytearray(), 0, 0
         ended = asyncio.get_running_loop().create_future()
         content.on_eof(lambda: ended.set_result(None))

@@ -104,6 +104,9 @@ class Draft(Protocol):
     def send(self) -> None:
         """Send the request now, and not only when the chunks are asked for."""
 
+    async def started(self) -> object:
+        """Wait until the worker answers. From then on the draft holds nothing of the request."""
+
     def chunks(self) -> AsyncIterator[list[Chunk]]:
         """The chunks as they arrive. Raises, and never just ends, if the answer is cut."""
 

@@ -17,6 +17,9 @@ class Budget(Protocol):
     def hold(self, size: int) -> None:
         """Count `size` more bytes of a draft, or fewer if negative. Raises if they do not fit."""
 
+    def forget_request(self) -> None:
+        """Stop counting the conversation and its images, which nothing holds any more."""
+
     @property
     def owner(self) -> Owner: ...
 

@@ -33,7 +33,7 @@ class Pipeline:
         digests = [picture.digest for picture in turn.pictures]
         outcome = Outcome(turn.question, digests, bool(turn.latest_pictures))
         draft = self.models.worker.draft(turn, budget)
-        relayed = Relayed(draft, outcome, turn.signs.prefill, turn.wants_json)
+        relayed = Relayed(draft, budget, outcome, turn.signs.prefill, turn.wants_json)
         if policy.shadow:
             outcome.unscreened = turn
             return relayed
@@ -68,6 +68,7 @@ class Relayed:
     """A draft whose score cannot matter goes out as it arrives."""
 
     draft: Draft
+    budget: Budget
     outcome: Outcome
     prefill: str
     wants_json: bool
@@ -76,6 +77,9 @@ class Relayed:
         outcome = self.outcome
         with closing(self.draft), outcome.timing("draft", outcome.started):
             await emit(Gated(outcome.pre, None))
+            await self.draft.started()
+            if not outcome.unscreened:
+                self.budget.forget_request()
             async for chunks in self.draft.chunks():
                 await emit(Released(chunks))
         outcome.drafts = texts_of(self.draft, self.prefill, self.wants_json)
