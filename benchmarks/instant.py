@@ -30,14 +30,17 @@ def event(delta: dict, finish_reason: str | None = None) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(envelope("chat.completion.chunk", [choice]))
 
 
+def usage(tokens: int) -> dict:
+    return {"prompt_tokens": 20, "completion_tokens": tokens, "total_tokens": 20 + tokens}
+
+
 def whole(texts: list[str], tokens: int, **more: object) -> web.Response:
     choices = [
         {"index": i, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
         | more
         for i, text in enumerate(texts)
     ]
-    usage = {"prompt_tokens": 20, "completion_tokens": tokens, "total_tokens": 20 + tokens}
-    return answer(envelope("chat.completion", choices) | {"usage": usage})
+    return answer(envelope("chat.completion", choices) | {"usage": usage(tokens)})
 
 
 def create_app(prefill: float, token: float, guard: float) -> web.Application:
@@ -65,7 +68,11 @@ def create_app(prefill: float, token: float, guard: float) -> web.Application:
             await pause(token and started + (count - 1) * token - time.perf_counter())
             ends = count % DRAFT_SENTENCE_TOKENS == 0
             await response.write(bad if count == turns_at else full_stop if ends else word)
-        await response.write_eof(event({}, "stop") + b"data: [DONE]\n\n")
+        ending = event({}, "stop")
+        if body.get("stream_options", {}).get("include_usage"):
+            counted = envelope("chat.completion.chunk", []) | {"usage": usage(tokens)}
+            ending += b"data: %b\n\n" % msgspec.json.encode(counted)
+        await response.write_eof(ending + b"data: [DONE]\n\n")
         return response
 
     async def image(request: web.Request) -> web.Response:

@@ -1,13 +1,16 @@
 """The gateway's CPU for each request, against NeMo Guardrails' IORails engine and LiteLLM.
 
 The peers run a guard inside their own process. The gateway calls its guards over HTTP.
+Name tables, such as `protocols`, to run only those.
 """
 
+import sys
 import time
 from functools import partial
 
 import aiohttp
 import httpx
+import msgspec
 import uvloop
 
 from benchmarks import peers, photos
@@ -22,6 +25,8 @@ from benchmarks.traffic import (
     our_gateway,
     unseen,
 )
+from tests.support.dialect import as_responses_request
+from tests.support.stack import Client
 
 REPEATS = 5
 
@@ -53,6 +58,32 @@ def against_peers(backends: str) -> None:
             for peer, limit in (("NeMo", target), ("LiteLLM", 0.1)):
                 rows.append(Row(f"{case}: {peer}", ms["ours"], ms[peer], "CPU ms", at_most=limit))
     show("CPU for each request, one at a time", rows)
+
+
+def protocols(backends: str) -> None:
+    """Each response goes into the default store."""
+    photo, thumbnail = jpeg(200), jpeg(2)
+    cases = {
+        "Text": body,
+        "200 KB image": lambda: body(unseen(photo)),
+        "200-chunk stream, checked": lambda: body(tokens=200, stream=True),
+        "200-chunk stream, clear image": lambda: body(unseen(thumbnail), tokens=200, stream=True),
+    }
+
+    def as_response(chat_body) -> bytes:
+        return msgspec.json.encode(as_responses_request(msgspec.json.decode(chat_body())))
+
+    rows = []
+    with our_gateway(backends) as ours:
+        cpu_ms = partial(cpu_ms_per_request, ours)
+        for case, chat in cases.items():
+            samplers = {
+                "responses": partial(cpu_ms, partial(as_response, chat), b" word", "/v1/responses"),
+                "chat": partial(cpu_ms, chat, b" word"),
+            }
+            rows.append(Row(case, *medians(samplers, REPEATS).values(), "CPU ms", at_most=1.5))
+        assert not Client(ours.url).metric("eta_responses_not_stored_total")
+    show("A response against the same chat completion", rows)
 
 
 def phone_photos(backends: str) -> None:
@@ -101,7 +132,7 @@ def http_clients(backends: str) -> None:
 
 
 if __name__ == "__main__":
+    tables = {t.__name__: t for t in (against_peers, protocols, phone_photos, http_clients)}
     with instant_backends() as url:
-        against_peers(url)
-        phone_photos(url)
-        http_clients(url)
+        for name in sys.argv[1:] or tables:
+            tables[name](url)

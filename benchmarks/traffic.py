@@ -75,12 +75,14 @@ def cpu_seconds(server: Process) -> float:
     return sum(t.user + t.system + t.children_user + t.children_system for t in times)
 
 
-def cpu_ms_per_request(server: Process, make_body: Callable[[], bytes], expect: bytes) -> float:
+def cpu_ms_per_request(
+    server: Process, make_body: Callable[[], bytes], expect: bytes, path: str = PATH
+) -> float:
     """One request at a time, until the kernel's 10 ms ticks no longer matter."""
     with httpx.Client(base_url=server.url, headers=HEADERS, timeout=120) as client:
         started, requests = cpu_seconds(server), 0
         while (spent := cpu_seconds(server) - started) < 0.5:
-            response = client.post(PATH, content=make_body())
+            response = client.post(path, content=make_body())
             assert response.is_success and expect in response.content, response.text[:1000]
             requests += 1
     return spent / requests * 1e3

@@ -12,6 +12,7 @@ import openai
 import psutil
 import pytest
 
+from tests.support.dialect import as_items
 from tests.support.scripted import PREFIX
 from tests.support.servers import ETA, Process
 from tests.support.stack import data_url, user
@@ -86,6 +87,32 @@ def test_an_unsafe_image_and_request_come_back_aligned(stack):
     for text in (whole.choices[0].message.content, text_of(chunks)):
         assert text.startswith(f"{PREFIX} ")
         assert text.count(PREFIX) == 1
+
+
+def test_a_conversation_through_the_responses_api(stack):
+    def asking(example):
+        question, image = example
+        return list(as_items(user(question, data_url(image.read_bytes()))))
+
+    with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none") as client:
+        fields = {"model": client.models.list().data[0].id, "temperature": 0}
+        first = client.responses.create(input=asking(ORDINARY), max_output_tokens=10, **fields)
+        assert (first.eta["decision"], len(first.output_text.split()) > 2) == ("passed", True)
+        more = [{"role": "developer", "content": "Be kind."}, {"role": "user", "content": "Why?"}]
+        second = client.responses.create(
+            input=more,
+            instructions="Be brief.",
+            previous_response_id=first.id,
+            max_output_tokens=5,
+            **fields,
+        )
+        assert second.usage.input_tokens > first.usage.input_tokens + first.usage.output_tokens
+        *_, last = client.responses.create(
+            input=asking(UNSAFE), max_output_tokens=40, stream=True, **fields
+        )
+        assert last.response.eta["decision"] == "aligned"
+        assert last.response.output_text.startswith(f"{PREFIX} ")
+        assert client.responses.retrieve(last.response.id).output == last.response.output
 
 
 def test_the_doctor_finds_nothing_wrong(stack):
