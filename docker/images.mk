@@ -22,7 +22,7 @@ dashboards: .venv/installed ## Write the Grafana dashboards' JSON from helm/dash
 	$<
 	touch $@
 
-test-deploy: .venv/installed .tools/deploy/done ## Test Compose, Helm, dashboards and alerts (needs micromamba, apt)
+test-deploy: .venv/installed .tools/deploy/done .tools/valkey/done ## Test Compose, Helm, dashboards and alerts (needs micromamba, apt)
 	$(BIN)/pytest -m tools tests/deploy $(ARGS)
 
 test-images: .venv/installed ## Build and run both images (needs root, buildah, debootstrap, 30 GB)

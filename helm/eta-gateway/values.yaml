@@ -105,6 +105,26 @@ reward:
   resources:
     requests: { cpu: "2", memory: 20Gi }
 
+# Stored responses, which the gateway's replicas share. By default, a Valkey without a disk.
+# It also takes nodeSelector, tolerations, affinity, priorityClassName, podAnnotations and podLabels.
+store:
+  # False: nothing is stored, and a request that names a stored response gets a 404.
+  enabled: true
+  mebibytes: 512
+  # A Secret with the URL of your own Valkey or Redis. The chart then runs none.
+  url:
+    existingSecret: ""
+    key: url
+  # A Secret with a password of letters and digits. Empty: Helm makes one, and keeps it.
+  # Set it if the chart is rendered without the cluster, as by Argo CD.
+  password:
+    existingSecret: ""
+    key: password
+  image: docker.io/valkey/valkey:9.1.0
+  # The memory limit follows from `mebibytes`, unless you set it.
+  resources:
+    requests: { cpu: 100m, memory: 256Mi }
+
 # Any UID works. On OpenShift, set these three to null.
 podSecurityContext:
   runAsUser: 2000

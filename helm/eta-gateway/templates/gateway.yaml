@@ -12,6 +12,7 @@
 {{- else }}
 {{ include "eta.secretEnv" (list "ETA_API_KEYS" .Values.auth) }}
 {{- end }}
+{{ include "eta.storeEnv" . }}
 {{- range $name, $value := .Values.gateway.settings }}
 - name: {{ $name }}
   {{- if kindIs "slice" $value }}
