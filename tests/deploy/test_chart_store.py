@@ -1,16 +1,20 @@
 """The chart's Valkey, and the gateway's way to it."""
 
 import base64
+from functools import partial
 
 import pytest
 import valkey
 
+from tests.deploy import tools
 from tests.deploy.stacks import chart_servers
-from tests.deploy.tools import ToolError, container, pod, render
+from tests.deploy.tools import ToolError, container, pod
 from tests.support.stack import ResponsesClient
 from tests.support.valkey import ValkeyServer
 
 pytestmark = pytest.mark.tools
+
+render = partial(tools.render, with_store=True)
 
 
 def variable(objects, component, name):
@@ -23,14 +27,17 @@ def test_two_replicas_share_it_with_its_own_password_and_no_disk(start_gateway):
     objects = render()
     password = base64.b64decode(objects["Secret"]["store"]["data"]["password"]).decode()
     for component in ("store", "gateway"):
-        assert variable(objects, component, "STORE_PASSWORD") == {"name": "eta-store", "key": "password"}
+        assert variable(objects, component, "STORE_PASSWORD") == {
+            "name": "eta-store",
+            "key": "password",
+        }
     assert "volumes" not in pod(objects["Deployment"]["store"])
     [port] = objects["Service"]["store"]["spec"]["ports"]
 
     def filled(text):
         return text.replace("$(STORE_PASSWORD)", password)
 
-    env = chart_servers(objects)["gateway"].env
+    env = chart_servers(tools.render())["gateway"].env
     assert list(env).index("STORE_PASSWORD") < list(env).index("ETA_STORE")  # Or it stays unfilled.
     with ValkeyServer(*map(filled, container(objects["Deployment"]["store"])["args"])) as server:
         address = f"127.0.0.1:{server.port}"

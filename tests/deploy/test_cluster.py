@@ -128,8 +128,11 @@ def test_a_trial_installs_upgrades_to_production_and_uninstalls(cluster):
     assert "create secret generic eta-api-keys" in notes
     assert "not for production" in notes
 
+    read_password = ["kubectl", "get", "secret", "trial-store", "--output=jsonpath={.data}"]
+    password = cluster(*read_password)
     shadow = "--set=gateway.settings.ETA_SHADOW=true"
     notes = cluster("helm", "upgrade", "trial", CHART, *values_flags("production"), shadow)
+    assert cluster(*read_password) == password
     assert "shadow mode is on" in notes
     assert "not for production" not in notes
     assert "https://vlm.example.com/v1" in notes

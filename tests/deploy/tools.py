@@ -68,11 +68,12 @@ def template(example="defaults", values=""):
     return run("helm", "template", "eta", CHART, *flags, stdin=values)
 
 
-def render(example="defaults", values=""):
-    """{kind: {component: object}}"""
+def render(example="defaults", values="", with_store=False):
+    """{kind: {component: object}}. Valkey is no server of ours, and has tests of its own."""
     objects = {}
     for each in filter(None, yaml.safe_load_all(template(example, values))):
-        objects.setdefault(each["kind"], {})[each["metadata"]["name"].removeprefix("eta-")] = each
+        if (name := each["metadata"]["name"].removeprefix("eta-")) != "store" or with_store:
+            objects.setdefault(each["kind"], {})[name] = each
     return objects
 
 

@@ -24,6 +24,9 @@ worker:
 clip: *gpu-pool
 reward: *gpu-pool
 
+store:
+  image: registry.example.com/team/valkey:9.1.0
+
 ingress:
   enabled: true
   className: nginx
