@@ -43,7 +43,7 @@ class Intake:
         for place, picture in pictures.items():
             survey.images[place]["url"] = picture.data_url
         if asked.keeper:
-            await asked.keeper.keep_input()
+            await asked.keeper.keep_input(reserve)
         return Turn(
             model,
             asked.messages,

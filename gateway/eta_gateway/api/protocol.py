@@ -1,6 +1,6 @@
 """What a wire protocol is: one parser and one renderer, behind the same endpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -18,7 +18,7 @@ from eta_service.wire import JsonObject
 class Keeper(Protocol):
     """Keeps a request for later ones to build on."""
 
-    async def keep_input(self) -> None:
+    async def keep_input(self, reserve: Callable[[int], None]) -> None:
         """Called once each picture stands in the place of its URL."""
 
     def discard(self) -> None:

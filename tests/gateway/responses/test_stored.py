@@ -201,7 +201,7 @@ def test_a_relayed_stream_holds_neither_its_input_nor_its_history(store, start_g
 
 def test_without_room_or_without_a_store_it_answers_and_says_so(start):
     full, off = start(store_max_bytes=100_000), start(store="Off")
-    for gateway in (full, off):
+    for gateway in (full, off, start(max_buffered_bytes=400_000)):
         answer = gateway.chat(user("Look", noise(0)))
         assert (answer.decision, answer.body["store"]) == ("passed", False)
         assert gateway.stored(answer.id).status_code == 404

@@ -57,7 +57,7 @@ class Archive:
     ) -> None:
         self.store = store
         self._max_history_bytes = max_history_bytes
-        self._on_failure = on_failure
+        self.on_failure = on_failure
         self._discarding: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
@@ -104,9 +104,9 @@ class Archive:
         try:
             if await self.store.write(owner, values, renew):
                 return True
-            self._on_failure("full")
+            self.on_failure("full")
         except StoreDownError:
-            self._on_failure("unavailable")
+            self.on_failure("unavailable")
         return False
 
     def discard(self, owner: str, response_id: str) -> None:
@@ -211,10 +211,16 @@ class NewEntry:
         self._ancestors, self._builds_on = history.chain[:ANCESTORS_LISTED], history.keys
         self._written = self.has_input = False
 
-    async def keep_input(self) -> None:
+    async def keep_input(self, reserve: Reserve) -> None:
         value = await work_on(self._large, _encode, self._messages)
-        self._messages, self._written = [], True
+        self._messages = []
+        try:
+            reserve(len(value))  # It may wait for a slow store.
+        except ApiError:
+            return self._archive.on_failure("full")
+        self._written = True
         self.has_input = await self._write({"input": value}, self._builds_on)
+        return reserve(-len(value))
 
     async def keep_output(self, items: list[JsonObject], response: bytes) -> bool:
         """What it builds on is renewed, so that none of that expires before it does."""

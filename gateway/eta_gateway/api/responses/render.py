@@ -28,7 +28,7 @@ from eta_gateway.method.outcome import Outcome
 from eta_service.errors import ApiError
 from eta_service.wire import JsonObject
 
-COPIES_AT_THE_END = 4  # So many of a stream's last events repeat its text.
+COPIES = 4  # So often a stream's events repeat its text, and the fields of its request.
 _CUT_OFF = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
@@ -88,7 +88,7 @@ class ResponseRenderer:
         self._new_text = TEXT
         self._usage = _Usage()
         self._cut_off: str | None = None
-        hold(len(self._echo))
+        hold(len(self._echo) * COPIES)
 
     def render(self, event: Event) -> bytes:
         match event:
@@ -211,7 +211,7 @@ class ResponseRenderer:
 
     def _expect(self, text: str) -> None:
         self._begin()
-        self._hold(len(text) * COPIES_AT_THE_END)
+        self._hold(len(text) * COPIES)
 
 
 def _only_field(chunk: Chunk) -> str | None:
