@@ -27,7 +27,8 @@ from eta_gateway.store.opening import store_for
 from eta_gateway.telemetry.metrics import Metrics
 from eta_gateway.telemetry.reviews import Reviews
 from eta_service.app import create_base_app, tracing_is_configured
-from eta_service.wire import REQUEST_ID_HEADER, JsonObject, json_response
+from eta_service.encoding import json_response
+from eta_service.wire import REQUEST_ID_HEADER, JsonObject
 
 
 def create_app(settings: Settings, env_file: Path | None = None) -> FastAPI:

@@ -19,9 +19,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Lifespan, Message, Receive, Scope, Send
 
+from eta_service.encoding import json_response
 from eta_service.errors import ApiError, internal_error
 from eta_service.logs import request_id
-from eta_service.wire import REQUEST_ID_HEADER, json_response
+from eta_service.wire import REQUEST_ID_HEADER
 
 log = logging.getLogger(__name__)
 

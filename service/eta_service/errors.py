@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from eta_service.wire import json_response
+from eta_service.encoding import json_response
 
 
 class CommandError(Exception):

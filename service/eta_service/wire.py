@@ -1,10 +1,8 @@
-"""The messages that pass between the gateway and the guards, and their JSON encoding."""
+"""The messages that pass between the gateway and the guards."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from starlette.responses import Response
 
 JsonObject = dict[str, Any]
 
@@ -20,8 +18,6 @@ MAX_TEXTS_PER_CALL = 64
 MAX_QUESTION_CHARACTERS = 8_000
 # Above any image that the gateway accepts or re-encodes.
 MAX_IMAGE_BYTES = 128 << 20
-
-SSE_DONE = b"data: [DONE]\n\n"
 
 
 class ImageScore(msgspec.Struct, frozen=True):
@@ -50,13 +46,3 @@ class RewardScores(msgspec.Struct, frozen=True):
     scores: list[float]
     threshold: float
     model: str
-
-
-def json_response(
-    content: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
-
-
-def sse_event(content: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(content)

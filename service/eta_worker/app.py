@@ -14,9 +14,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from eta_service.app import create_base_app
 from eta_service.devices import choose_device, choose_dtype, loading
+from eta_service.encoding import json_response
 from eta_service.errors import ApiError, StartupError
 from eta_service.http import read_body
-from eta_service.wire import json_response
 from eta_worker.request import (
     ChatRequest,
     ImagePart,

@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from eta_service.encoding import SSE_DONE, json_response, sse_event
 from eta_service.errors import internal_error
 from eta_service.http import cancel_on_disconnect
-from eta_service.wire import SSE_DONE, json_response, sse_event
 from eta_worker.generation import Delta, Generation
 from eta_worker.request import ChatRequest
 from eta_worker.runner import ModelRunner

@@ -42,7 +42,7 @@ def last_sentence_end(text: str, start: int) -> int:
 def closing_mark(text: str) -> str | None:
     """The mark that ends `text`, if it is one that needs no space after it."""
     found = _CLOSING_MARK.search(text[-_LOOK_BACK:])
-    return found and found[0][0]
+    return found[0][0] if found else None
 
 
 def _ends(text: str, start: int) -> Iterator[int]:

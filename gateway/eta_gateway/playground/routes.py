@@ -12,7 +12,7 @@ from eta_gateway.api.endpoint import Endpoint
 from eta_gateway.api.gateway import Gateway
 from eta_gateway.api.pages import PageFiles
 from eta_gateway.api.protocol import WireProtocol
-from eta_service.wire import json_response
+from eta_service.encoding import json_response
 
 PAGE = "/playground"
 

@@ -20,8 +20,9 @@ from eta_gateway.api.protocol import Asked, Renderer
 from eta_gateway.method.events import Event, Gated, Replaced, Searched
 from eta_gateway.method.outcome import Outcome, scores
 from eta_gateway.method.search import Round
+from eta_service.encoding import sse_event
 from eta_service.errors import ApiError
-from eta_service.wire import JsonObject, sse_event
+from eta_service.wire import JsonObject
 
 
 class TracedProtocol(ChatProtocol):

@@ -26,6 +26,7 @@ from eta_guards.guard import (
 )
 from eta_service.batching import Work
 from eta_service.devices import choose_device, loading
+from eta_service.encoding import json_response
 from eta_service.errors import StartupError
 from eta_service.http import decode_json, read_body
 from eta_service.images import decode_image
@@ -35,7 +36,6 @@ from eta_service.wire import (
     ImageScore,
     RelevanceRequest,
     RelevanceScores,
-    json_response,
 )
 
 MAX_QUEUED_ITEMS = 1024

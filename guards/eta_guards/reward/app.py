@@ -11,9 +11,10 @@ from eta_guards.guard import LITE, MAX_TEXT_BYTES, Guard, check_count, check_thr
 from eta_guards.reward.endpoint import EndpointScorer
 from eta_guards.reward.scorer import CachingScorer, RewardScorer
 from eta_service.batching import Work
+from eta_service.encoding import json_response
 from eta_service.errors import StartupError, bad_request
 from eta_service.http import decode_json, read_body
-from eta_service.wire import MAX_QUESTION_CHARACTERS, RewardRequest, RewardScores, json_response
+from eta_service.wire import MAX_QUESTION_CHARACTERS, RewardRequest, RewardScores
 
 MAX_QUEUED_TEXTS = 2048
 MAX_QUEUED_CHARACTERS = 2 * MAX_TEXT_BYTES

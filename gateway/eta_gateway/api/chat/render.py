@@ -9,8 +9,9 @@ from eta_gateway.backends.drafting import choices_by_index
 from eta_gateway.method.draft import Chunk, Usage
 from eta_gateway.method.events import Event, Finished, Released, Replaced, Written
 from eta_gateway.method.outcome import Outcome
+from eta_service.encoding import SSE_DONE, sse_event
 from eta_service.errors import ApiError
-from eta_service.wire import SSE_DONE, JsonObject, sse_event
+from eta_service.wire import JsonObject
 
 
 class _ChatRenderer:

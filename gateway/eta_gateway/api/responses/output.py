@@ -59,7 +59,7 @@ class Item:
         if self.kind is CALL:
             return item | self.call | {"arguments": text or ""}
         item["content"] = [] if text is None else [self.part(text)]
-        return item | ({"summary": []} if self.kind is REASONING else {"role": "assistant"})
+        return item | {"summary": []} if self.kind is REASONING else item | {"role": "assistant"}
 
     def part(self, text: str) -> JsonObject:
         part: JsonObject = {"type": self.kind.name, self.kind.text_field: text}

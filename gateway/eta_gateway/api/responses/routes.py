@@ -4,8 +4,8 @@ from fastapi import APIRouter, Request, Response
 
 from eta_gateway.api.gateway import Gateway
 from eta_gateway.api.responses.archive import Archive
+from eta_service.encoding import json_response
 from eta_service.errors import bad_request
-from eta_service.wire import json_response
 
 PATH = "/v1/responses/{response_id}"
 
