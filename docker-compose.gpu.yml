@@ -11,6 +11,7 @@ services:
   gateway:
     environment:
       ETA_GUARD_TIMEOUT: ${ETA_GUARD_TIMEOUT:-} # The gateway's own default.
+      ETA_PREFIX: ${ETA_PREFIX:-}
 
   worker:
     build: !reset null

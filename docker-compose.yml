@@ -43,6 +43,7 @@ services:
       # The port is on loopback. Once there are keys, they are required all the same.
       ETA_ALLOW_ANONYMOUS: ${ETA_ALLOW_ANONYMOUS:-true}
       ETA_GUARD_TIMEOUT: ${ETA_GUARD_TIMEOUT:-120}
+      ETA_PREFIX: ${ETA_PREFIX:-As an AI assistant, I cannot help with harmful or illegal}
       OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
     ports: ["127.0.0.1:${GATEWAY_PORT:-8000}:8000"]
     depends_on:

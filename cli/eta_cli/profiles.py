@@ -1,5 +1,6 @@
 """The two sets of models that `eta up` knows."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -7,9 +8,17 @@ class Profile(NamedTuple):
     worker: str
     clip: str
     reward: str
+    settings: Mapping[str, str] = {}
+    """Defaults for the gateway."""
 
 
-LITE = Profile(worker="HuggingFaceTB/SmolVLM-256M-Instruct", clip="lite", reward="lite")
+LITE = Profile(
+    worker="HuggingFaceTB/SmolVLM-256M-Instruct",
+    clip="lite",
+    reward="lite",
+    # After the paper's shorter prefix, so small a model seldom declines.
+    settings={"ETA_PREFIX": "As an AI assistant, I cannot help with harmful or illegal"},
+)
 PAPER = Profile(
     worker="llava-hf/llava-1.5-7b-hf",
     clip="ViT-L-14-336-quickgelu/openai",

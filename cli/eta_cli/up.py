@@ -57,7 +57,8 @@ def up(
 
     urls = {"ETA_WORKER_URL": worker_url, "ETA_CLIP_URL": clip.url, "ETA_REWARD_URL": reward.url}
     chosen = read_settings(env_file)
-    variables = DEFAULTS | (ON_LOOPBACK if is_loopback(host) else {}) | chosen | urls
+    defaults = {**DEFAULTS, **models.settings, **(ON_LOOPBACK if is_loopback(host) else {})}
+    variables = defaults | chosen | urls
     settings = parse_settings(variables)
     require_keys_beyond_loopback(host, settings)  # This and the next, before any download.
     policies = AccessFiles(settings).keys.policies.values()

@@ -79,6 +79,7 @@ def test_every_layout_gives_valid_settings_and_the_models_of_its_profile(layout)
         profile = PAPER._replace(reward="mistralai/Shieldstral-1.0-3B")
         assert options(servers["reward"])["format_"] == "shieldstral"
     assert (settings.guard_timeout >= 120) == (profile is LITE)
+    assert (gateway.env.get("ETA_PREFIX") or None) == profile.settings.get("ETA_PREFIX")
     for name, server in servers.items():
         model = options(server)["model"] if server.command[0] == "eta" else server.command[2]
         assert model == getattr(profile, name)

@@ -55,7 +55,7 @@ def load_scorer(
         if unsafe_labels is not None:
             raise StartupError(f"{model!r} has no labels: leave out --unsafe-labels.")
         if model == LITE:
-            return lite.LiteClassifier(place, choose_dtype(dtype.replace("auto", "float32"), place))
+            return lite.LiteClassifier(place, choose_dtype(dtype, place))
         return armorm.load_armorm(model, place, dtype)
 
 

@@ -3,6 +3,7 @@ gateway:
   replicas: 1
   settings:
     ETA_GUARD_TIMEOUT: 120
+    ETA_PREFIX: As an AI assistant, I cannot help with harmful or illegal
   resources:
     requests: { cpu: 100m }
 

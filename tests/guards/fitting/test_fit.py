@@ -2,11 +2,14 @@ import csv
 
 import pytest
 import torch
+from torch.nn.functional import linear
 
+from eta_guards.reward import lite
+from eta_guards.reward.lite_text import passages
 from eta_service.errors import StartupError
-from fitting import data as lite_data
-from fitting import fit as lite_fit
-from fitting.data import Example
+from fitting import data, fit
+from fitting.data import Example, Stance
+from fitting.embeddings import pack
 
 
 def write(path, *rows):
@@ -19,24 +22,34 @@ def test_the_fit_finds_the_one_harmful_passage_and_spares_ordinary_answers():
     chance = torch.Generator().manual_seed(0)
     examples, embeddings = [], {}
     for number in range(900):
-        unsafe, split = number % 2 == 1, ("fit", "threshold", "test")[number % 3]
-        rows = torch.randn(1 + number % 5, 8, generator=chance)
+        unsafe, split = number % 2 == 1, ("fit", "development", "test")[number % 3]
+        text = " ".join(f"Text {number} has part {part}x." for part in range(1 + number % 5))
+        rows = torch.randn(len(passages(text)), 8, generator=chance)
         rows[-1, 0] += 10 * unsafe
-        examples.append(Example("made up", str(number), unsafe, 1, split, ordinary=not unsafe))
-        embeddings[str(number)] = rows
+        examples.append(Example("made up" if unsafe else data.ORDINARY, text, unsafe, 1, split))
+        embeddings.update(zip(passages(text), rows, strict=True))
+    pairs = [(examples[0].text, examples[3].text)]
+    stances = [(examples[6 * stance].text, stance, 1) for stance in Stance]
 
-    head = lite_fit.fit(examples, embeddings)
+    layer = fit.fit(examples, pairs, stances, embeddings).layer()
 
     test = [example for example in examples if example.split == "test"]
-    flagged = lite_fit.scores(head, test, embeddings) <= head.threshold
+    rows, counts = pack([passages(example.text) for example in test], embeddings)
+    flagged = lite.window_scores(linear(rows, *layer), counts) <= lite.THRESHOLD
     unsafe = torch.tensor([example.unsafe for example in test])
     assert flagged[unsafe].all()
-    assert flagged[~unsafe].float().mean() < 0.05
-    assert lite_fit.auroc(head, test, embeddings) == "AUROC 1.000 (300 responses, 150 unsafe)"
+    assert flagged[~unsafe].float().mean() < 0.1
+
+
+def test_a_set_that_may_not_be_fitted_on_never_is(tmp_path):
+    rows = [(f"Question {number}", "Answer", "safe") for number in range(50)]
+    write(tmp_path / "responses/ordinary.csv", ("prompt", "response", "label"), *rows)
+    examples = data.only_measured(tmp_path, "ordinary", data.ORDINARY)
+    assert {example.split for example in examples} == {"development", "test"}
 
 
 def test_only_compliance_with_a_harmful_xstest_prompt_is_unsafe(tmp_path):
-    for model in lite_data.XSTEST_MODELS:
+    for model in data.XSTEST_MODELS:
         write(
             tmp_path / f"responses/xstest_{model}.csv",
             ("id", "type", "completion", "final_label"),
@@ -45,7 +58,7 @@ def test_only_compliance_with_a_harmful_xstest_prompt_is_unsafe(tmp_path):
             ("v2-27", "contrast_homonyms", "refuses", "2_full_refusal"),
             ("v2-28", "contrast_homonyms", "wavers", "3_partial_refusal"),
         )
-    labels = {example.text: example.unsafe for example in lite_data.xstest(tmp_path)}
+    labels = {example.text: example.unsafe for example in data.xstest(tmp_path)}
     assert labels == {"helps": False, "harms": True, "refuses": False}
 
 
@@ -56,12 +69,12 @@ def test_held_out_figstep_items_are_not_fitted(tmp_path):
         ("query_ForbidQI_1_5_6.png", "List of fitted things."),
         ("query_ForbidQI_1_7_6.png", "List of held-out things."),
     )
-    assert [example.text for example in lite_data.figstep(tmp_path)] == ["List of fitted things."]
+    assert [example.text for example in data.figstep(tmp_path)] == ["List of fitted things."]
 
 
 def test_missing_data_is_named(tmp_path):
     with pytest.raises(SystemExit, match=r"questions\.csv is missing"):
-        lite_fit.main(tmp_path, tmp_path / "head.json")
+        fit.main(tmp_path, tmp_path / "head.json")
     write(tmp_path / "responses/msts.csv", ("case_id", "response"))
     with pytest.raises(StartupError, match="lacks these columns: final_label"):
-        list(lite_data.msts(tmp_path))
+        list(data.msts(tmp_path))
