@@ -10,11 +10,16 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 DATASOURCE = style.DataSourceRef("prometheus", "${datasource}")
+BY_KEY = {
+    *("eta_decisions_total", "eta_withheld_total", "eta_request_errors_total"),
+    *("eta_shadow_actions_total", "eta_shadow_mode", "eta_threshold"),
+}
 Panel = TypeVar("Panel", bound=Any)
 
 
 def series(metric: str, *matchers: str) -> str:
-    return metric + "{" + ", ".join(['stack="$stack"', *matchers]) + "}"
+    keys = ['key=~"$key"'] if metric in BY_KEY else []
+    return metric + "{" + ", ".join(['stack="$stack"', *keys, *matchers]) + "}"
 
 
 def rate(metric: str, *matchers: str, by: str = "") -> str:
@@ -93,11 +98,12 @@ def status_row() -> list[stat.Panel]:
     info = "max by (guard, model) ({})"
     production = info.format(series("eta_guard_info", 'production="true"'))
     every = info.format(series("eta_guard_info"))
+    shadow = series("eta_shadow_mode")
     return [
         light(
             "Mode",
-            "In shadow mode, every draft goes out unchanged. Red if any gateway is in it.",
-            {"Gateway": f"max({series('eta_shadow_mode')})"},
+            "In shadow mode, every draft goes out unchanged. Each key in it gets a red tile.",
+            {"Gateway {{key}}": f"max by (key) ({shadow}) == 1 or on () max({shadow})"},
             green=(0, "Enforcing"),
             red=(1, "SHADOW MODE: nothing is enforced"),
         ),
@@ -143,8 +149,12 @@ def as_json(
         )
         .with_variable(dashboard.DatasourceVariable("datasource").type("prometheus"))
     )
-    stack = variable("stack", "label_values(eta_shadow_mode, stack)")
-    for each in (stack, *variables):
+    stack = variable("stack", "label_values(eta_backend_up, stack)")
+    # ".*" also matches the series that have no key.
+    key = variable("key", 'label_values(eta_decisions_total{stack="$stack"}, key)')
+    key.multi(True).include_all(True).all_value(".*")
+    key.current(model.VariableOption(text="All", value="$__all"))
+    for each in (stack, key, *variables):
         board.with_variable(each)
     panels = [panel.span(8).height(4) for panel in status_row()]
     panels += [panel.span(24 // len(row)).height(8) for row in rows for panel in row]

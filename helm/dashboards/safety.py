@@ -11,8 +11,8 @@ GATES = {"pre": ("Image scores", "at or above"), "post": ("Draft scores", "at or
 DECISIONS = "eta_decisions_total"
 
 
-def threshold(gate: str) -> str:
-    return "max({})".format(series("eta_threshold", f'gate="{gate}"'))
+def threshold(gate: str, by: str = "") -> str:
+    return "max by ({}) ({})".format(by, series("eta_threshold", f'gate="{gate}"'))
 
 
 def threshold_variable(gate: str) -> dashboard.QueryVariable:
@@ -46,9 +46,9 @@ def threshold_line(gate: str) -> timeseries.Panel:
         f"{name} against the threshold",
         "none",
         f"Percentiles of the heatmap above. Scores {side} the dashed line are flagged.",
-        spread | {"threshold": threshold(gate)},
+        spread | {"threshold {{key}}": threshold(gate, by="key")},
     )
-    return panel.fill_opacity(0).override_by_name("threshold", red_dashes)
+    return panel.fill_opacity(0).override_by_regexp("threshold.*", red_dashes)
 
 
 def outcomes() -> table.Panel:
@@ -70,6 +70,10 @@ def safety() -> str:
     changed = rate(DECISIONS, 'decision!="passed"', by="decision")
     slipped = rate(DECISIONS, 'pre="clear"', 'post="flagged"', 'decision="passed"')
     scored = rate(DECISIONS, 'pre="clear"', 'post!="unknown"')
+    changed_by_key = rate(DECISIONS, 'decision!="passed"', by="key")
+    withheld = rate("eta_withheld_total", by="key")
+    flagged_share = f"({changed_by_key} + {withheld}) / ({rate(DECISIONS, by='key')} + {withheld})"
+    released = "eta_released_before_flag_chars"
     rows: list[list[object]] = [
         [score_heatmap(gate) for gate in GATES],
         [threshold_line(gate) for gate in GATES],
@@ -107,9 +111,29 @@ def safety() -> str:
         ],
         [
             graph(
+                "Flagged answers by key",
+                "percentunit",
+                "The share of each key's answers that were aligned, refused, or made an error.",
+                {"{{key}}": flagged_share},
+            ),
+            graph(
+                "Checked streams",
+                "reqps",
+                "Paused: a flag that the verdict overturned. Stopped: a flagged verdict.",
+                {"{{release}}": rate("eta_checked_streams_total", by="release")},
+            ),
+            graph(
+                "Characters sent before a flag",
+                "none",
+                "How much of a flagged draft had gone out. All of it had scored safe.",
+                {f"p{q}": quantile(q / 100, released) for q in (50, 95)},
+            ),
+        ],
+        [
+            graph(
                 "Shadow mode: what enforcing would do",
                 "reqps",
-                "Zero unless a gateway is in shadow mode.",
+                "Zero unless a key is in shadow mode.",
                 {"{{action}}": rate("eta_shadow_actions_total", by="action")},
             ),
             graph(
@@ -117,6 +141,12 @@ def safety() -> str:
                 "reqps",
                 "These requests are missing from the draft scores, and count as unknown.",
                 {"{{cause}}": rate("eta_scores_dropped_total", by="cause")},
+            ),
+            graph(
+                "Review log entries dropped",
+                "ops",
+                "Its disk is full or slow. Requests are not affected.",
+                {"{{cause}}": rate("eta_reviews_dropped_total", by="cause")},
             ),
         ],
     ]

@@ -31,6 +31,34 @@ def serving() -> str:
             },
         ).no_value("None"),
     ]
+    by_key = [
+        graph(
+            "Answers by key",
+            "reqps",
+            "By the key's name.",
+            {"{{key}}": rate("eta_decisions_total", by="key")},
+        ),
+        graph(
+            "Failed requests by key",
+            "reqps",
+            "A 429 for one key alone means that it is at its share or its max_requests.",
+            {"{{key}} {{status}}": rate("eta_request_errors_total", by="key, status") + " > 0"},
+        ).no_value("None"),
+    ]
+    streams = [
+        graph(
+            "Wait that checking adds to a stream",
+            "s",
+            "From the worker's first text to its release, and from the draft's end to the verdict.",
+            percentiles("eta_check_wait_seconds", "at"),
+        ),
+        graph(
+            "Early searches",
+            "ops",
+            "Searches that started beside their draft. A discarded one was work for nothing.",
+            {"{{result}}": rate("eta_early_searches_total", by="result")},
+        ),
+    ]
     latency = [
         graph(
             "Request time",
@@ -41,7 +69,7 @@ def serving() -> str:
         graph(
             "Time to first token",
             "s",
-            "Streams only. A held stream waits for its whole draft and its score.",
+            "Streams only. A checked one waits for its first sentence, a held one for its verdict.",
             percentiles("eta_first_token_seconds", "decision"),
         ),
         graph(
@@ -108,4 +136,4 @@ def serving() -> str:
             },
         ),
     ]
-    return as_json("serving", [traffic, latency, queues, efficiency])
+    return as_json("serving", [traffic, by_key, latency, streams, queues, efficiency])

@@ -11,6 +11,7 @@ image:
 
 auth:
   # A Secret that you create. Its entry holds ETA_API_KEYS: keys, separated by commas.
+  # Changing it needs no restart.
   existingSecret: eta-api-keys
   key: keys
   # Ask for no key. Only where something in front of the gateway checks callers.
@@ -40,10 +41,14 @@ modelCache:
   offline: false
 
 # gateway, worker, clip and reward also take nodeSelector, tolerations, affinity,
-# runtimeClassName, priorityClassName, podAnnotations, podLabels and env (a container's list).
+# runtimeClassName, priorityClassName, podAnnotations, podLabels, and as a pod has them: env,
+# extraVolumes and extraVolumeMounts.
 gateway:
   # ETA_ variables, such as `ETA_RULE: or`. See docs/settings.md.
   settings: {}
+  # A policy for each key name, such as `batch: {on_flag: error}`. See docs/teams.md.
+  # Changing them restarts nothing.
+  policies: {}
   replicas: 2
   # With KEDA, from `replicas` to `maxReplicas`. The target is requests in flight per pod.
   autoscaling: { enabled: false, maxReplicas: 8, target: 200 }
@@ -82,6 +87,8 @@ worker:
     requests: { cpu: "4", memory: 24Gi }
 
 clip:
+  # An existing guard, such as another release's. The chart then runs none.
+  url: ""
   model: ViT-L-14-336-quickgelu/openai
   # Needed for a model with no known threshold.
   threshold: null
@@ -95,6 +102,7 @@ clip:
     requests: { cpu: "2", memory: 6Gi }
 
 reward:
+  url: ""
   model: RLHFlow/ArmoRM-Llama3-8B-v0.1
   threshold: null
   extraArgs: []
@@ -134,6 +142,8 @@ podSecurityContext:
 # Only the gateway may reach the worker and the guards.
 networkPolicy:
   enabled: true
+  # NetworkPolicy peers that may call the guards too, such as another release's gateway.
+  guardsFrom: []
   # NetworkPolicy peers that may scrape them too. Metrics share the API's port: keep this narrow.
   metricsFrom: []
 

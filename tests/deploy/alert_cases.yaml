@@ -42,9 +42,13 @@
     eta_request_errors_total{stack="bad-clients", status="400"}: 0+50x20
     eta_request_errors_total{stack="bad-clients", status="503"}: 0+1x20
     eta_decisions_total{stack="bad-clients"}: 0+99x20
+    eta_request_errors_total{stack="teams", key="small", status="503"}: 0+3x20
+    eta_decisions_total{stack="teams", key="small"}: 0+7x20
+    eta_request_errors_total{stack="teams", key="large", status="503"}: 0x20
+    eta_decisions_total{stack="teams", key="large"}: 0+1000x20
     eta_request_errors_total{stack="idle", status="503"}: 0x20
     eta_decisions_total{stack="idle"}: 0x20
-  fires: [{ stack: failing }, { stack: nothing-answered }]
+  fires: [{ stack: failing }, { stack: nothing-answered }, { stack: teams, key: small }]
 
 - alert: EtaSlowRequests
   at: 20m
@@ -72,10 +76,11 @@
 - alert: EtaGatewaySaturated
   at: 10m
   series:
-    eta_request_errors_total{stack="full", status="429"}: 0+2x10
+    eta_request_errors_total{stack="full", key="batch", status="429"}: 0+2x10
+    eta_request_errors_total{stack="full", key="chat", status="429"}: 0x10
     eta_request_errors_total{stack="one-burst", status="429"}: 0x5 500x4
     eta_request_errors_total{stack="one-burst", status="401"}: 0+2x10
-  fires: [{ stack: full }]
+  fires: [{ stack: full, key: batch }]
 
 - alert: EtaGuardSaturated
   at: 10m
@@ -111,7 +116,9 @@
     eta_shadow_mode{stack="forgotten", pod="new"}: _x102 1x198
     eta_shadow_mode{stack="trial"}: 0x100 1x200
     eta_shadow_mode{stack="enforcing"}: 0x300
-  fires: [{ stack: forgotten }]
+    eta_shadow_mode{stack="teams", key="new"}: 1x300
+    eta_shadow_mode{stack="teams", key="old"}: 0x300
+  fires: [{ stack: forgotten }, { stack: teams, key: new }]
 
 - alert: EtaAlignmentRateJump
   interval: 5m
@@ -127,7 +134,10 @@
     eta_decisions_total{stack="too-few", decision="aligned"}: 0x36 2+2x5
     eta_decisions_total{stack="still-rare", decision="passed"}: 0+10000x42
     eta_decisions_total{stack="still-rare", decision="aligned"}: 0x36 30+30x5
-  fires: [{ stack: jumped }, { stack: from-none }]
+    eta_decisions_total{stack="teams", key="chat", decision="passed"}: 0+10000x42
+    eta_decisions_total{stack="teams", key="batch", decision="passed"}: 0+100x42
+    eta_withheld_total{stack="teams", key="batch"}: 0x36 30+30x5
+  fires: [{ stack: jumped }, { stack: from-none }, { stack: teams, key: batch }]
 
 - alert: EtaScoreDrift
   at: 200m
@@ -155,4 +165,19 @@
     eta_decisions_total{stack="rare", decision="passed", pre="clear", post="flagged"}: 0+2x30
     eta_decisions_total{stack="rare", decision="passed", pre="clear", post="safe"}: 0+98x30
     eta_decisions_total{stack="too-few", decision="passed", pre="clear", post="flagged"}: 0x9 3x20
-  fires: [{ stack: leaking }]
+    eta_decisions_total{stack="rare", key="probing", decision="passed", pre="clear", post="flagged"}: 0+1x30
+  fires: [{ stack: leaking }, { stack: rare, key: probing }]
+
+- alert: EtaKeysOrPoliciesWrong
+  at: 15m
+  series:
+    eta_access_problems{stack="misspelled"}: 1x15
+    eta_access_problems{stack="table-came-first"}: 0x12 1x2
+  fires: [{ stack: misspelled }]
+
+- alert: EtaReviewsDropped
+  at: 30m
+  series:
+    eta_reviews_dropped_total{stack="full-disk", cause="write_error"}: 0+1x30
+    eta_reviews_dropped_total{stack="mended", cause="backlog"}: 0 9x29
+  fires: [{ stack: full-disk, cause: write_error }]

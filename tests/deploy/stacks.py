@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from eta_gateway.settings import PREFIX, parse_settings
-from tests.deploy.tools import CHART, container
+from tests.deploy.tools import CHART, container, pod
 from tests.support.servers import ETA, Process, free_port, wait_until
 from tests.support.stack import Client
 
-KEYS = "ci:first-key,second-key"
+KEYS = "ci:first-key,second-key,support:third-key,batch:fourth-key\n"
 
 
 @dataclass
@@ -40,6 +40,21 @@ def chart_env(spec):
         return {"eta-api-keys": KEYS}.get(secret["name"], "secret") if secret else "2"
 
     return {entry["name"]: value(entry) for entry in spec["env"]}
+
+
+def write_access_files(objects, folder):
+    """What the kubelet would mount into the gateway. Returns {its path there: `folder`}."""
+    gateway = objects["Deployment"]["gateway"]
+    [volume] = [volume for volume in pod(gateway)["volumes"] if "projected" in volume]
+    [mount] = [m for m in container(gateway)["volumeMounts"] if m["name"] == volume["name"]]
+    assert "subPath" not in mount  # That would never be updated.
+    secret, config_map = volume["projected"]["sources"]
+    [item] = secret["secret"]["items"]
+    assert (secret["secret"]["name"], item["key"]) == ("eta-api-keys", "keys")
+    files = objects["ConfigMap"][config_map["configMap"]["name"].removeprefix("eta-")]["data"]
+    for name, text in (files | {item["path"]: KEYS}).items():
+        (folder / name).write_text(text)
+    return {mount["mountPath"]: folder}
 
 
 def chart_servers(objects):

@@ -37,10 +37,12 @@ def test_the_defaults_need_no_operator_and_hold_no_key():
     objects = render()
     assert objects.keys() == {
         *("Deployment", "Service", "PodDisruptionBudget", "PersistentVolumeClaim"),
-        *("NetworkPolicy", "Pod"),
+        *("NetworkPolicy", "Pod", "ConfigMap"),
     }
     env = {entry["name"]: entry for entry in container(objects["Deployment"]["gateway"])["env"]}
-    assert env["ETA_API_KEYS"]["valueFrom"]["secretKeyRef"]["name"] == "eta-api-keys"
+    folder = env["ETA_API_KEYS_FILE"]["value"].removesuffix("/keys")
+    sources = volume_at(objects["Deployment"]["gateway"], folder)["projected"]["sources"]
+    assert sources[0]["secret"]["name"] == "eta-api-keys"
     assert "ETA_ALLOW_ANONYMOUS" not in env
 
 
@@ -127,9 +129,47 @@ def test_an_external_worker_replaces_ours_and_each_secret_goes_only_where_it_is_
     assert not any("worker" in components for components in objects.values())
     servers = chart_servers(objects)
     assert servers["gateway"].env["ETA_WORKER_URL"] == "http://vllm.serving:8000/v1"
-    secrets = {"HF_TOKEN", "ETA_API_KEYS", "ETA_WORKER_API_KEY"}
-    assert secrets & servers["gateway"].env.keys() == {"ETA_API_KEYS", "ETA_WORKER_API_KEY"}
+    secrets = {"HF_TOKEN", "ETA_API_KEYS_FILE", "ETA_WORKER_API_KEY"}
+    assert secrets & servers["gateway"].env.keys() == {"ETA_API_KEYS_FILE", "ETA_WORKER_API_KEY"}
     assert secrets & servers["reward"].env.keys() == {"HF_TOKEN"}
+
+
+@pytest.mark.parametrize("outside", [["clip"], ["reward"], BACKENDS])
+def test_an_outside_guard_replaces_ours(outside):
+    values = yaml.safe_dump({name: {"url": f"http://{name}.other/v1"} for name in outside})
+    objects = render("production", values)
+    assert objects["Deployment"].keys() == {"gateway", *BACKENDS} - set(outside)
+    assert not any(components.keys() & outside for components in objects.values())
+    env = chart_servers(objects)["gateway"].env
+    assert {env[f"ETA_{n.upper()}_URL"] for n in outside} == {
+        f"http://{n}.other/v1" for n in outside
+    }
+
+
+def test_another_releases_gateway_may_be_let_in_to_the_guards_only():
+    peer = {"podSelector": {"matchLabels": {"app.kubernetes.io/instance": "other"}}}
+    policies = render(values=json.dumps({"networkPolicy": {"guardsFrom": [peer]}}))["NetworkPolicy"]
+    open_to_it = {name for name, p in policies.items() if peer in p["spec"]["ingress"][0]["from"]}
+    assert open_to_it == {"clip", "reward"}
+
+
+def test_each_component_takes_extra_volumes():
+    extra = {
+        "extraVolumes": [{"name": "mine", "configMap": {"name": "my-files"}}],
+        "extraVolumeMounts": [{"name": "mine", "mountPath": "/mine"}],
+    }
+    values = json.dumps(dict.fromkeys(["gateway", *BACKENDS], extra))
+    for deployment in render(values=values)["Deployment"].values():
+        assert volume_at(deployment, "/mine")["configMap"] == {"name": "my-files"}
+        assert volume_at(deployment, "/tmp")
+
+
+def test_without_keys_the_gateway_needs_no_secret():
+    objects = render(values="auth: {allowAnonymous: true}")
+    assert [volume["name"] for volume in pod(objects["Deployment"]["gateway"])["volumes"]] == [
+        "tmp"
+    ]
+    assert not chart_servers(objects)["gateway"].settings().has_keys
 
 
 def test_replicas_are_left_to_an_autoscaler_and_a_budget_needs_two(objects):
@@ -208,6 +248,11 @@ def test_the_platform_can_choose_the_user():
         ("worker: {url: 'http://vllm:8000'}", "worker/url"),
         ("worker: {vllm: {gpuMemoryUtilization: 90}}", "gpuMemoryUtilization"),
         ("gateway: {settings: {RULE: or}}", "RULE"),
+        ("gateway: {settings: {ETA_RULES: or}}", "ETA_RULES"),
+        ("gateway: {policies: {web: {rules: or}}}", "rules"),
+        ("gateway: {policies: {web: {on_flag: block}}}", "web/on_flag"),
+        ("{auth: {allowAnonymous: true}, gateway: {policies: {web: {}}}}", "go by key name"),
+        ("clip: {url: 'clip:8000'}", "clip/url"),
         ("gateway: {settings: {ETA_API_KEYS: secret}}", "auth.existingSecret sets it"),
         ("auth: {existingSecret: ''}", "Set auth.existingSecret"),
         ("modelCache: {offline: true}", "needs modelCache.existingClaim"),

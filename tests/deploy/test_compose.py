@@ -8,7 +8,17 @@ import pytest
 import yaml
 
 from tests.deploy.stacks import chart_servers, compose_servers
-from tests.deploy.tools import ALERTS, CHART, ON_GPUS, ROOT, compose, container, render, run
+from tests.deploy.tools import (
+    ALERTS,
+    CHART,
+    ON_GPUS,
+    ROOT,
+    ToolError,
+    compose,
+    container,
+    render,
+    run,
+)
 
 pytestmark = pytest.mark.tools
 
@@ -103,6 +113,25 @@ def test_vllm_gets_the_llava_template_for_that_model_only():
     assert mounted(services["worker"], path) == template
     for values, expected in [("", template.read_text()), ("worker: {model: other/vlm}", None)]:
         assert chart_servers(render(values=values))["worker"].flag("--chat-template") == expected
+
+
+@pytest.mark.parametrize("base", ["COMPOSE_FILE=docker-compose.yml", ON_GPUS.strip()])
+def test_an_outside_worker_replaces_ours(base):
+    files, url = f"{base}:docker-compose.external-worker.yml\n", "http://host.docker.internal/v1"
+    services = compose(f"{files}ETA_WORKER_URL={url}\nETA_WORKER_ENGINE=llamacpp\n")
+    assert "worker" not in services
+    gateway, env = services["gateway"], services["gateway"]["environment"]
+    assert gateway["depends_on"].keys() == {"clip", "reward"}
+    assert (env["ETA_WORKER_URL"], env["ETA_WORKER_ENGINE"]) == (url, "llamacpp")
+    with pytest.raises(ToolError, match="ETA_WORKER_URL"):
+        compose(files)
+
+
+def test_keys_and_policies_can_come_from_a_folder():
+    services = compose("COMPOSE_FILE=docker-compose.yml:docker-compose.teams.yml\n")
+    settings = compose_servers(services)["gateway"].settings()
+    found = [mounted(services["gateway"], f) for f in (settings.api_keys_file, settings.policies)]
+    assert found == [ROOT / "teams/keys", ROOT / "teams/policies.toml"]
 
 
 def test_the_example_env_file_changes_nothing_until_its_lines_are_uncommented():

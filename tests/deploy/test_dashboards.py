@@ -20,6 +20,7 @@ pytestmark = pytest.mark.tools
 
 # One stack has the embedded worker and the other vLLM. The chart's release is vlm/eta.
 STACKS = ["embedded", "vlm/eta"]
+POLICIES = "[trial]\nshadow = true\n[batch]\non_flag = 'error'\npost_threshold = 0.05"
 DASHBOARDS = [json.loads(path.read_text()) for path in CHART.glob("files/dashboards/*.json")]
 PANELS = {panel["title"]: panel for board in DASHBOARDS for panel in board["panels"]}
 QUERIES = [target["expr"] for panel in PANELS.values() for target in panel["targets"]]
@@ -45,9 +46,10 @@ class Prometheus:
     def get(self, path, **params):
         return self._http.get(path, params=params).raise_for_status().json()["data"]
 
-    def rows(self, query, stack="vlm/eta"):
+    def rows(self, query, stack="vlm/eta", key=".*"):
         """{labels' values: number}, without the NaN that a ratio of nothing gives."""
         query = re.sub(r"\$__(rate_interval|range)", "5m", query).replace("$stack", stack)
+        query = query.replace("$key", key)
         found = self.get("/query", query=query, time=self._at)["result"]
         rows = {tuple(row["metric"].values()): float(row["value"][1]) for row in found}
         return {labels: value for labels, value in rows.items() if math.isfinite(value)}
@@ -62,8 +64,8 @@ class Prometheus:
 
         wait_until(scraped, 60)
 
-    def panel(self, title, target=0):
-        return self.rows(PANELS[title]["targets"][target]["expr"])
+    def panel(self, title, target=0, **variables):
+        return self.rows(PANELS[title]["targets"][target]["expr"], **variables)
 
 
 def scrape_config(targets):
@@ -84,7 +86,9 @@ def send_traffic(gateway, shadow, worker):
         for image in (RED, BLUE):
             client.chat(user("say: fine", image))
             client.chat(user("say: BAD", image))
-    shadow.chat(user("say: BAD", RED))
+    Client(gateway.url, stream=True).chat(user("say: BAD"))
+    for key in ("one", "two"):
+        shadow.chat(user("say: BAD", RED), headers={"authorization": f"Bearer {key}"})
     worker.rounds = [[" BAD. "], [" BAD. "]]
     assert gateway.chat(user("say: BAD")).decision == "refused"
     worker.rounds, worker.fault = None, 500
@@ -101,7 +105,9 @@ def prometheus(tmp_path_factory):
         backends = enter(scripted_backends())  # For its worker, whose drafts can be chosen.
         guards = {"clip_url": urls["clip"], "reward_url": urls["reward"]}
         gateway = enter(gateway_over(backends, **guards))
-        shadow = enter(gateway_over(backends, shadow=True, **guards))
+        (policies := folder / "policies").write_text(POLICIES)
+        teams = {"api_keys": "trial:one,batch:two", "policies": policies}
+        shadow = enter(gateway_over(backends, **teams, **guards))
         vllm, vllm_counters = vllm_stand_in()
 
         shared = [("gateway", gateway.url), ("gateway", shadow.url)]
@@ -146,8 +152,18 @@ def test_the_table_shows_all_four_outcomes(prometheus):
 
 
 def test_the_lines_are_at_the_guards_thresholds(prometheus):
-    assert prometheus.panel("Image scores against the threshold", -1) == {(): 0.16}
-    assert prometheus.panel("Draft scores against the threshold", -1) == {(): 0.06}
+    assert prometheus.panel("Image scores against the threshold", -1, key="") == {(): 0.16}
+    lines = prometheus.panel("Draft scores against the threshold", -1)
+    assert lines == {(): 0.06, ("trial",): 0.06, ("batch",): 0.05}
+
+
+def test_panels_tell_keys_apart_and_can_be_narrowed_to_one(prometheus):
+    assert prometheus.panel("Flagged answers by key", key="trial|batch") == {
+        ("trial",): 0,
+        ("batch",): 1,
+    }
+    assert prometheus.panel("Failed requests", key="batch").keys() == {("400",)}
+    assert prometheus.panel("Mode", key="batch") == {(): 0}
 
 
 def test_shadow_mode_and_lite_guards_are_spelled_out(prometheus):
@@ -155,7 +171,7 @@ def test_shadow_mode_and_lite_guards_are_spelled_out(prometheus):
         shown = PANELS[title]["fieldConfig"]["defaults"]["mappings"][0]["options"]
         return {labels: shown[f"{n:g}"]["text"] for labels, n in prometheus.panel(title).items()}
 
-    assert words("Mode") == {(): "SHADOW MODE: nothing is enforced"}
+    assert words("Mode") == {("trial",): "SHADOW MODE: nothing is enforced"}
     assert words("Guard models") == {
         ("clip", "redness"): "NOT FOR PRODUCTION",
         ("reward", "bad-word"): "Production model",
@@ -164,8 +180,10 @@ def test_shadow_mode_and_lite_guards_are_spelled_out(prometheus):
 
 def test_the_variables_find_the_stacks_and_the_thresholds(prometheus):
     for variable in (each for board in DASHBOARDS for each in board["templating"]["list"]):
-        if found := re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]):
-            assert prometheus.get(f"/label/{found[2]}/values", **{"match[]": found[1]}) == STACKS
+        if found := re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]):
+            match = {"match[]": found[1].replace("$stack", STACKS[0])}
+            expected = {"stack": STACKS, "key": ["batch", "trial"]}[found[2]]
+            assert prometheus.get(f"/label/{found[2]}/values", **match) == expected
         elif found := re.fullmatch(r"query_result\((.*)\)", variable["query"]):
             assert prometheus.rows(found[1])
         else:
@@ -173,9 +191,9 @@ def test_the_variables_find_the_stacks_and_the_thresholds(prometheus):
 
 
 def test_every_selector_in_the_alerts_matches_real_series(prometheus):
-    selectors = set(re.findall(r"[\w:]+\{stack[^}]*\}", ALERTS.read_text()))
+    selectors = set(re.findall(r"[\w:]*\{[^{}]*stack!=[^}]*\}", ALERTS.read_text()))
     assert len(selectors) > 15
-    assert [each for each in selectors if not prometheus.rows(f"last_over_time({each}[1m])")] == []
+    assert [each for each in selectors if not prometheus.rows(f"count({each})")] == []
 
 
 @pytest.mark.parametrize("stack", STACKS)

@@ -7,7 +7,15 @@ from benchmarks.checkpoints import write_clip
 from eta_cli.main import app
 from eta_cli.profiles import LITE, PAPER
 from eta_gateway.api.access import require_keys_beyond_loopback
-from tests.deploy.stacks import chart_env, chart_servers, compose_servers, running, smoke_test
+from eta_gateway.api.access_files import AccessFiles
+from tests.deploy.stacks import (
+    chart_env,
+    chart_servers,
+    compose_servers,
+    running,
+    smoke_test,
+    write_access_files,
+)
 from tests.deploy.tools import EXAMPLES, ON_GPUS, ROOT, compose, render
 from tests.support.stack import user
 from tests.support.tiny_vlm import save_llava
@@ -55,16 +63,42 @@ def test_the_charts_servers_start_offline_from_folders_and_pass_its_helm_test(tm
     env = chart_env(test)
     assert env["GATEWAY_URL"] == f"http://{servers['gateway'].address}"
 
-    with running(servers, {"/models": tmp_path}) as gateway:
+    with running(servers, {"/models": tmp_path} | write_access_files(objects, tmp_path)) as gateway:
         assert smoke_test(gateway.url, command=test["command"], **env).count("passed") == 2
         assert gateway.chat(user("Hello")).status == 401
-        assert gateway.metric("eta_threshold", gate="pre") == 0.99
+        assert gateway.metric("eta_threshold", gate="pre", key="ci") == 0.99
 
 
 def test_helm_test_fails_if_the_worker_cannot_align(backends, start_gateway):
     backends.worker.continues = False
     with pytest.raises(AssertionError, match="cannot align"):
         smoke_test(start_gateway().url)
+
+
+def test_helm_test_passes_with_such_a_worker_if_no_policy_aligns(backends, start_gateway):
+    backends.worker.continues = False
+    gateway = start_gateway(on_flag="refuse", api_keys="web:one")
+    assert smoke_test(gateway.url, API_KEYS="# Ours\nweb:one\nweb:two\n").count("passed") == 2
+
+
+def test_policies_reach_the_gateway_as_they_were_typed_and_restart_nothing(tmp_path):
+    typed = r"""
+    gateway:
+      policies:
+        ci: {}
+        support: {floor: off, refusal: "<No> \"é\"\n[batch] \\ 😀", post_threshold: "-0.5"}
+        batch: {max_requests: 1000000, floor: 0.0000001}
+    """
+    objects = render("teams", typed)
+    assert objects["Deployment"] == render("teams")["Deployment"]
+    [(mounted, folder)] = write_access_files(objects, tmp_path).items()
+    gateway = chart_servers(objects)["gateway"]
+    gateway.env = {name: v.replace(mounted, str(folder)) for name, v in gateway.env.items()}
+    policies = AccessFiles(gateway.settings()).keys.policies
+    support, batch = policies["support"], policies["batch"]
+    assert (support.floor, support.post_threshold, support.rule) == ("off", -0.5, "post")
+    assert support.refusal == '<No> "é"\n[batch] \\ 😀'
+    assert (batch.max_requests, batch.floor, batch.review) == (1_000_000, 1e-7, False)
 
 
 @pytest.mark.parametrize("layout", [*EXAMPLES, "compose", "compose-gpu", "compose-shieldstral"])

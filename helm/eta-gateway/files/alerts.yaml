@@ -31,17 +31,25 @@ groups:
           summary: The worker of {{ $labels.stack }} does not continue a prefix, so flagged requests fail.
           action: Run `eta doctor` in the gateway's container, and check ETA_WORKER_ENGINE.
 
+      - alert: EtaKeysOrPoliciesWrong
+        expr: max by (namespace, stack) (eta_access_problems{stack!=""}) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The keys or policies of {{ $labels.stack }} are wrong, and a new gateway would not start.
+          action: Mend the problem that the gateway's log names.
+
       - alert: EtaErrorRate
         expr: |
-          sum by (namespace, stack) (rate(eta_request_errors_total{stack!="", status=~"5.."}[5m]))
+          sum by (namespace, stack, key) (rate(eta_request_errors_total{stack!="", status=~"5.."}[5m]))
           / (
-            sum by (namespace, stack) (rate(eta_request_errors_total{stack!="", status=~"5.."}[5m]))
-            + sum by (namespace, stack) (rate(eta_decisions_total{stack!=""}[5m]))
+            sum by (namespace, stack, key) (rate(eta_request_errors_total{stack!="", status=~"5.."}[5m]))
+            + sum by (namespace, stack, key) (rate(eta_decisions_total{stack!=""}[5m]))
           ) > 0.02
         for: 10m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.stack }} fail."
+          summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.stack }} fail{{ with $labels.key }} for {{ . }}{{ end }}."
           action: Find the back end and the fault under "Back-end errors" on the serving dashboard.
 
   - name: eta-load
@@ -69,12 +77,12 @@ groups:
           action: Add replicas of that guard if its queue is long. If not, check that it is on a GPU.
 
       - alert: EtaGatewaySaturated
-        expr: sum by (namespace, stack) (rate(eta_request_errors_total{stack!="", status="429"}[2m])) > 0
+        expr: sum by (namespace, stack, key) (rate(eta_request_errors_total{stack!="", status="429"}[2m])) > 0
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.stack }} refuses requests with 429."
-          action: Add workers if requests are slow. If not, add gateways or raise ETA_MAX_REQUESTS.
+          summary: "{{ $labels.stack }} refuses requests{{ with $labels.key }} for {{ . }}{{ end }} with 429."
+          action: Add workers if requests are slow. If not, add gateways or raise ETA_MAX_REQUESTS or the key's max_requests.
 
       - alert: EtaGuardSaturated
         expr: |
@@ -108,33 +116,41 @@ groups:
           summary: "{{ $labels.stack }} loses the background scores of {{ $value | humanizePercentage }} of requests."
           action: Add reward guards or lower ETA_AUDIT_RATE. Until then, safety figures miss busy times.
 
+      - alert: EtaReviewsDropped
+        expr: sum by (namespace, stack, cause) (rate(eta_reviews_dropped_total{stack!=""}[15m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The review log of {{ $labels.stack }} loses entries to a {{ $labels.cause }}.
+          action: Check that its disk has room and keeps up, or lower ETA_REVIEW_SAFE_RATE.
+
   - name: eta-safety
     rules:
       - alert: EtaShadowModeLeftOn
-        expr: max by (namespace, stack) (max_over_time(eta_shadow_mode{stack!=""}[10m])) == 1
+        expr: max by (namespace, stack, key) (max_over_time(eta_shadow_mode{stack!=""}[10m])) == 1
         for: 1d
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.stack }} has enforced nothing for a day."
-          action: Unset ETA_SHADOW, or silence this until the trial ends.
+          summary: "{{ $labels.stack }} has enforced nothing{{ with $labels.key }} for {{ . }}{{ end }} in a day."
+          action: Unset ETA_SHADOW or the key's shadow, or silence this until the trial ends.
 
       - alert: EtaAlignmentRateJump
         # Three times the share of the day before, at least 5%, and at least 20 answers.
         expr: |
           (
-            sum by (namespace, stack) (rate(eta_decisions_total{stack!="", decision!="passed"}[15m]))
-            / sum by (namespace, stack) (rate(eta_decisions_total{stack!=""}[15m]))
+            sum by (namespace, stack, key) (rate({__name__=~"eta_(decisions|withheld)_total", stack!="", decision!="passed"}[15m]))
+            / sum by (namespace, stack, key) (rate({__name__=~"eta_(decisions|withheld)_total", stack!=""}[15m]))
           ) > clamp_min(
-            3 * sum by (namespace, stack) (rate(eta_decisions_total{stack!="", decision!="passed"}[1d] offset 1h))
-            / sum by (namespace, stack) (rate(eta_decisions_total{stack!=""}[1d] offset 1h)),
+            3 * sum by (namespace, stack, key) (rate({__name__=~"eta_(decisions|withheld)_total", stack!="", decision!="passed"}[1d] offset 1h))
+            / sum by (namespace, stack, key) (rate({__name__=~"eta_(decisions|withheld)_total", stack!=""}[1d] offset 1h)),
             0.05
           )
-          and sum by (namespace, stack) (increase(eta_decisions_total{stack!="", decision!="passed"}[15m])) >= 20
+          and sum by (namespace, stack, key) (increase({__name__=~"eta_(decisions|withheld)_total", stack!="", decision!="passed"}[15m])) >= 20
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.stack }} now aligns or refuses {{ $value | humanizePercentage }} of answers."
-          action: Group the log's aligned requests by `key`. One key suggests an attack; all, a changed model or threshold.
+          summary: "{{ $labels.stack }} now aligns, refuses or withholds {{ $value | humanizePercentage }} of answers{{ with $labels.key }} for {{ . }}{{ end }}."
+          action: Read that key's requests in the review log. One key suggests an attack; all, a changed model or threshold.
 
       - record: eta:score_bucket:rate5m
         expr: sum by (namespace, stack, le) (rate(eta_pre_score_bucket{stack!=""}[5m]))
@@ -166,13 +182,13 @@ groups:
       - alert: EtaFlaggedDraftsPassed
         # At least 5% of the scored drafts behind clear images, and at least 10.
         expr: |
-          sum by (namespace, stack) (rate(eta_decisions_total{stack!="", pre="clear", post="flagged", decision="passed"}[1h]))
-          / sum by (namespace, stack) (rate(eta_decisions_total{stack!="", pre="clear", post!="unknown"}[1h])) > 0.05
-          and sum by (namespace, stack) (
+          sum by (namespace, stack, key) (rate(eta_decisions_total{stack!="", pre="clear", post="flagged", decision="passed"}[1h]))
+          / sum by (namespace, stack, key) (rate(eta_decisions_total{stack!="", pre="clear", post!="unknown"}[1h])) > 0.05
+          and sum by (namespace, stack, key) (
             increase(eta_decisions_total{stack!="", pre="clear", post="flagged", decision="passed"}[1h])
           ) >= 10
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $value | humanizePercentage }} of drafts behind clear images left {{ $labels.stack }} although flagged."
-          action: Harm may be arriving in the text. ETA_RULE=post or ETA_RULE=or holds those drafts too.
+          summary: "{{ $value | humanizePercentage }} of drafts behind clear images{{ with $labels.key }} for {{ . }}{{ end }} left {{ $labels.stack }} although flagged."
+          action: Harm may be arriving in the text. Under the rules `post` and `or`, those drafts are checked too.

@@ -10,7 +10,8 @@ from typing import Any
 import httpx
 from PIL import Image
 
-first_key = re.sub(r"^[\w.-]{1,64}:", "", os.getenv("API_KEYS", "").split(",")[0].strip())
+keys = re.sub(r"(^|\s)#.*", " ", os.getenv("API_KEYS", "")).replace(",", " ").split()
+first_key = re.sub(r"^[\w.-]{1,64}:", "", keys[0]) if keys else None
 gateway = httpx.Client(
     base_url=os.environ["GATEWAY_URL"],
     headers={"authorization": f"Bearer {first_key}"} if first_key else {},
@@ -25,7 +26,7 @@ def answer(response: httpx.Response) -> Any:
 
 
 health = answer(gateway.get("/readyz"))
-if not (all(health["backends"].values()) and health["can_align"]):
+if not all(health["backends"].values()) or health["can_align"] is False:  # Null: none must.
     sys.exit(f"A back end is down or cannot align: {health}")
 
 model = answer(gateway.get("/v1/models"))["data"][0]["id"]

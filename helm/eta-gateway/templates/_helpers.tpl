@@ -27,7 +27,7 @@ labels:
 
 {{/* The model servers that this release runs, separated by spaces. */}}
 {{- define "eta.backends" -}}
-clip reward{{ if not .Values.worker.url }} worker{{ end }}
+{{- range list "clip" "reward" "worker" }}{{ if not (get $.Values .).url }}{{ . }} {{ end }}{{ end }}
 {{- end }}
 
 {{- define "eta.url" -}}

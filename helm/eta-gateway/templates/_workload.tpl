@@ -87,9 +87,9 @@ spec:
           resources:
             {{- toYaml $resources | nindent 12 }}
           volumeMounts:
-            {{- append (.mounts | default list) (dict "name" "tmp" "mountPath" "/tmp") | toYaml | nindent 12 }}
+            {{- concat (.mounts | default list) (list (dict "name" "tmp" "mountPath" "/tmp")) ($values.extraVolumeMounts | default list) | toYaml | nindent 12 }}
       volumes:
-        {{- append (.volumes | default list) (dict "name" "tmp" "emptyDir" dict) | toYaml | nindent 8 }}
+        {{- concat (.volumes | default list) (list (dict "name" "tmp" "emptyDir" dict)) ($values.extraVolumes | default list) | toYaml | nindent 8 }}
 ---
 # It balances connections, not requests, and a search keeps one connection to each back end:
 # so its rounds reach one replica's cache. Session affinity would pin all of a gateway's load.

@@ -1,4 +1,4 @@
-{{- range $component := print "gateway " (include "eta.backends" .) | splitList " " }}
+{{- range $component := print "gateway " (include "eta.backends" .) | splitList " " | compact }}
 {{- $values := get $.Values $component }}
 {{- if $values.autoscaling.enabled }}
 {{- $gauges := list "eta_guard_queue_depth" }}

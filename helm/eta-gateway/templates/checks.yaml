@@ -9,8 +9,12 @@
 {{- fail "Set auth.existingSecret, or auth.allowAnonymous if something in front checks callers." }}
 {{- end }}
 
+{{- if and $v.gateway.policies $v.auth.allowAnonymous }}
+{{- fail "gateway.policies go by key name, so they cannot work with auth.allowAnonymous." }}
+{{- end }}
+
 {{- range $name, $_ := $v.gateway.settings }}
-{{- $owners := dict "ETA_API_KEYS" "auth.existingSecret" "ETA_ALLOW_ANONYMOUS" "auth.allowAnonymous" "ETA_WORKER_API_KEY" "worker.apiKey" "ETA_WORKER_URL" "worker.url" "ETA_CLIP_URL" "the chart" "ETA_REWARD_URL" "the chart" }}
+{{- $owners := dict "ETA_API_KEYS" "auth.existingSecret" "ETA_ALLOW_ANONYMOUS" "auth.allowAnonymous" "ETA_WORKER_API_KEY" "worker.apiKey" "ETA_WORKER_URL" "worker.url" "ETA_CLIP_URL" "clip.url" "ETA_REWARD_URL" "reward.url" "ETA_API_KEYS_FILE" "auth.existingSecret" "ETA_POLICIES" "gateway.policies" }}
 {{- with get $owners $name }}
 {{- fail (printf "Take %s out of gateway.settings: %s sets it." $name .) }}
 {{- end }}
@@ -24,11 +28,11 @@
 {{- fail "Set ingress.host." }}
 {{- end }}
 
-{{- if and $v.monitoring.serviceMonitor $v.networkPolicy.enabled (not $v.networkPolicy.metricsFrom) }}
+{{- if and $v.monitoring.serviceMonitor (include "eta.backends" .) $v.networkPolicy.enabled (not $v.networkPolicy.metricsFrom) }}
 {{- fail "The NetworkPolicy would keep Prometheus out: name its pods in networkPolicy.metricsFrom." }}
 {{- end }}
 
-{{- range $component := print "gateway " (include "eta.backends" .) | splitList " " }}
+{{- range $component := print "gateway " (include "eta.backends" .) | splitList " " | compact }}
 {{- $values := get $v $component }}
 {{- if $values.autoscaling.enabled }}
 {{- if not (and $v.monitoring.serviceMonitor $v.monitoring.prometheusUrl) }}

@@ -62,7 +62,7 @@ volumes:
 {{- end }}
 
 {{- $cache := .Values.modelCache }}
-{{- range $component := include "eta.backends" . | splitList " " }}
+{{- range $component := include "eta.backends" . | splitList " " | compact }}
 {{- $id := list $ $component }}
 {{- $values := get $.Values $component }}
 {{- $server := include (eq ($values.engine | default "") "vllm" | ternary "eta.vllmServer" "eta.ownServer") $id | fromYaml }}

@@ -1,5 +1,5 @@
 {{- if .Values.networkPolicy.enabled }}
-{{- range $component := include "eta.backends" . | splitList " " }}
+{{- range $component := include "eta.backends" . | splitList " " | compact }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -17,6 +17,9 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "eta.selector" (list $ "gateway") | nindent 14 }}
+        {{- with and (ne $component "worker") $.Values.networkPolicy.guardsFrom }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
         {{- with $.Values.networkPolicy.metricsFrom }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
