@@ -15,7 +15,7 @@ from tests.support.tiny_vlm import save_llava
 class Redness:
     """Flags a red image."""
 
-    name, threshold, production, batch_size = "redness", 0.16, False, 8
+    name, threshold, production, batch_size, crops = "redness", 0.16, False, 8, False
 
     def prepare(self, view):
         return torch.tensor(view.getpixel((0, 0))) + 1.0

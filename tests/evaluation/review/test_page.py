@@ -31,8 +31,8 @@ def open_page(browser, review, folder):  # noqa: F811
         page.on("console", lambda line: problems.append(line.text))
         page.on("request", lambda r: r.url.endswith("review.html") or problems.append(r.url))
 
-        def opened(log):
-            review(log)
+        def opened(*arguments):
+            review(*arguments)
             page.goto((folder / "results/review.html").as_uri())
             return page
 
