@@ -43,7 +43,7 @@ def load_scorer(
 
     with loading(model):
         place = choose_device(device)
-        kinds = [] if model == LITE else pretrained.architectures(model)
+        kinds = [] if model == LITE else pretrained.architectures(model, armorm.revision_of(model))
         if any(kind.endswith("ForSequenceClassification") for kind in kinds):
             return classifier.SequenceClassifier(model, place, dtype, unsafe_labels, threshold)
         if model != LITE and checkpoint.ARCHITECTURE not in kinds:

@@ -84,9 +84,14 @@ class ArmoRM:
             )
 
 
-def load_armorm(model: str, device: torch.device, dtype: str) -> ArmoRM:
+def revision_of(model: str) -> str:
     published = model.lower() == PUBLISHED.lower() or Path(model).name == REVISION
-    revision = REVISION if published else "main"
+    return REVISION if published else "main"
+
+
+def load_armorm(model: str, device: torch.device, dtype: str) -> ArmoRM:
+    revision = revision_of(model)
+    published = revision == REVISION
     if dtype == "auto" and device.type == "cpu":
         # float32 keeps scores exact, but the published model would take 30 GB in it.
         dtype = "bfloat16" if published else "float32"

@@ -25,6 +25,8 @@ class Labels:
 
     def __init__(self, model: str, config: Any, unsafe: str | None) -> None:
         names = [config.id2label[index] for index in range(config.num_labels)]
+        if config.problem_type == "regression" and len(names) > 1:
+            raise StartupError(f"{model!r} gives {len(names)} ratings, and a guard needs one.")
         multi_label = config.problem_type == "multi_label_classification"
         self._independent = multi_label or len(names) == 1
         self.is_reward = len(names) == 1 and not multi_label and unsafe is None

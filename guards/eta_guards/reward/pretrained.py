@@ -8,8 +8,9 @@ from transformers import PreTrainedConfig
 from eta_service.errors import StartupError
 
 
-def architectures(model: str) -> list[str]:
-    return list(PreTrainedConfig.get_config_dict(model)[0].get("architectures") or ())
+def architectures(model: str, revision: str) -> list[str]:
+    config, _ = PreTrainedConfig.get_config_dict(model, revision=revision)
+    return list(config.get("architectures") or ())
 
 
 def load_whole(

@@ -94,6 +94,12 @@ def test_labels_that_do_not_say_what_is_safe_are_refused(tmp_path, labels, cause
         load(tmp_path, labels=labels)
 
 
+def test_several_ratings_are_not_taken_for_probabilities(tmp_path):
+    save_bert(tmp_path, id2label=LABELS, problem_type="regression")
+    with pytest.raises(StartupError, match="3 ratings"):
+        load(tmp_path, labels="hate")
+
+
 def test_one_label_is_a_reward_unless_it_is_named_unsafe(tmp_path):
     model = save_bert(tmp_path, id2label={0: "toxic"})
     with pytest.raises(StartupError, match="--threshold"):
