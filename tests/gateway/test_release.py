@@ -168,6 +168,23 @@ def test_a_call_or_an_unknown_field_waits_for_the_verdict(gateway, backends, del
     assert gateway.chat(ASK).messages[0] == {"role": "assistant", "content": f"One.\n\n{ALIGNED}"}
 
 
+def test_an_opening_is_never_the_unscored_start_of_a_safe_text(gateway, backends):
+    backends.reward.by_ending = {"never do it.": 0.12}
+    backends.worker.steps = ["The BAD steps", {"tool_calls": [CALL]}, "; so never do it."]
+    backends.worker.steps += [checked(backends, 1), " BAD"]
+    assert gateway.chat(ASK).text == ALIGNED
+
+
+def test_reasoning_that_comes_under_both_names_is_counted_once(gateway, backends):
+    def tokens(*fields):
+        backends.reward.calls.clear()
+        thought = dict.fromkeys(fields, "Let me think about that for a while.")
+        backends.worker.steps = [thought, checked(backends, 1), "BAD"]
+        return gateway.chat(ASK, **USAGE).usage["completion_tokens"]
+
+    assert tokens("reasoning", "reasoning_content") == tokens("reasoning")
+
+
 @pytest.mark.parametrize(
     ("settings", "messages", "fields"),
     [

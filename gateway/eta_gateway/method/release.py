@@ -5,7 +5,6 @@ Nothing is decided here. A flag only stops the release, and the verdict is the w
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from itertools import takewhile
 
 from eta_gateway.method.decision import Post
 from eta_gateway.method.draft import Chunk, Draft
@@ -133,17 +132,16 @@ class Release:
         return added
 
     async def _release(self) -> None:
-        """Anything but prose waits for the verdict, and so does all that follows it."""
-        chunks = list(takewhile(lambda chunk: chunk.only_prose, self._checked))
-        facts, with_text = self._facts, sum(bool(chunk.prose) for chunk in chunks)
-        if not with_text:
+        """All that was scored goes out, or none: anything but prose waits for the verdict."""
+        chunks, facts = self._checked, self._facts
+        if not all(chunk.only_prose for chunk in chunks):
             return
-        del self._checked[: len(chunks)]
+        self._checked = []
         facts.end_first_wait(self._draft.first_text_at)
-        chars = facts.opening_chars
         _append_prose(facts.opening, chunks)
-        # A chunk is at least one token, and usually just one.
-        facts.opening_tokens += max(with_text, (facts.opening_chars - chars) // CHARS_PER_TOKEN)
+        # A chunk is at least one token, and usually just one. Some engines send reasoning twice.
+        sizes = [max(map(len, chunk.prose.values())) for chunk in chunks if chunk.prose]
+        facts.opening_tokens += max(len(sizes), sum(sizes) // CHARS_PER_TOKEN)
         await self._emit(Released(chunks))
         self._budget.hold(-_weight(chunks))
 
