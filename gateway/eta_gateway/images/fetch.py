@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from urllib.parse import quote, urlsplit
+from weakref import WeakValueDictionary
 
 import aiohttp
 from opentelemetry.instrumentation.utils import suppress_instrumentation
@@ -16,6 +17,7 @@ from eta_gateway.settings import Settings
 from eta_service.errors import ApiError
 
 MAX_REDIRECTS = 5
+FETCHES_AT_ONCE = 100  # For each owner, so that one's slow hosts do not hold up another's.
 # Where the only way out is a proxy, questions about outside names may get no answer at all.
 LOOKUP_SECONDS = 1
 READ_BUFFER_BYTES = 32 << 10  # Also the most that one step of decompression yields.
@@ -43,11 +45,15 @@ class Fetcher:
         self._public = _session(_public_socket)
         self._trusted = _session(None)
         self._proxy = URL(str(settings.fetch_proxy)) if settings.fetch_proxy else None
+        self._slots = WeakValueDictionary[str | None, asyncio.Semaphore]()
 
-    async def fetch(self, url: str, reserve: Callable[[int], None]) -> bytes:
+    async def fetch(
+        self, url: str, reserve: Callable[[int], None], owner: str | None = None
+    ) -> bytes:
+        slots = self._slots.setdefault(owner, asyncio.Semaphore(FETCHES_AT_ONCE))
         try:
             with suppress_instrumentation():  # A client's URL, often signed, stays out of traces.
-                async with asyncio.timeout(self._settings.fetch_timeout):
+                async with asyncio.timeout(self._settings.fetch_timeout), slots:
                     return await self._follow(_as_written(url), reserve)
         except TimeoutError:
             raise _failed(f"it took over {self._settings.fetch_timeout:g} seconds") from None
@@ -141,7 +147,9 @@ def _public_socket(target: aiohttp.AddrInfoType) -> socket.socket:
 def _session(socket_factory: aiohttp.SocketFactoryType | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         # Racing several addresses would swallow the factory's refusal.
-        connector=aiohttp.TCPConnector(socket_factory=socket_factory, happy_eyeballs_delay=None),
+        connector=aiohttp.TCPConnector(
+            limit=0, socket_factory=socket_factory, happy_eyeballs_delay=None
+        ),
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"user-agent": "eta-gateway", "accept-encoding": "identity"},
         read_bufsize=READ_BUFFER_BYTES,

@@ -61,7 +61,8 @@ class PictureLoader:
         async def load_one(param: str) -> _File:
             url = urls[param]
             try:
-                data = b"" if is_data_url(url) else await self._fetcher.fetch(url, account.add)
+                if not is_data_url(url):
+                    data = await self._fetcher.fetch(url, account.add, owner)
                 async with one_at_a_time:
                     if is_data_url(url):
                         account.add(size := len(url) * 3 // 4)

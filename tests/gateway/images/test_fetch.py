@@ -2,7 +2,10 @@
 
 import asyncio
 import gzip
+import json
 import socket
+from contextlib import closing
+from http.client import HTTPConnection
 from urllib.parse import quote
 
 import pytest
@@ -13,8 +16,8 @@ from starlette.responses import RedirectResponse, Response, StreamingResponse
 from eta_gateway.images.fetch import Fetcher, is_public
 from eta_gateway.settings import Settings
 from eta_service.errors import ApiError
-from tests.support.servers import serving
-from tests.support.stack import data_url, encoded, user
+from tests.support.servers import serving, wait_until
+from tests.support.stack import bearer, data_url, encoded, user
 
 GZIP = {"content-encoding": "gzip"}
 
@@ -64,6 +67,17 @@ def test_a_url_is_fetched_once_and_never_passed_on(start, backends, host):
     assert host.calls == ["/picture"]
     assert data_url(backends.clip.calls[0]) in str(backends.worker.calls)
     assert host.url not in str([backends.worker.calls, backends.worker.searches])
+
+
+def test_slow_urls_of_one_key_do_not_hold_up_those_of_another(start_gateway, host):
+    gateway = start_gateway(
+        image_hosts="127.0.0.1", api_keys="batch:b,chat:c", max_images=100, fetch_timeout=600
+    )
+    slow = gateway.request(user("Hi", *(f"{host.url}/slow?{n}" for n in range(100))))
+    with closing(HTTPConnection(gateway.url.removeprefix("http://"))) as batch:
+        batch.request("POST", gateway.path, json.dumps(slow), bearer("b"))
+        wait_until(lambda: len(host.calls) == 100)
+        assert gateway.chat(user("Hi", host.url), headers=bearer("c")).status == 200
 
 
 def test_a_private_address_is_never_dialled(gateway, host):
