@@ -3,15 +3,28 @@
 import asyncio
 import json
 import socket
+from contextlib import contextmanager
 
 import pytest
 
 from eta_gateway.api import bodies, intake
 from eta_gateway.api.chat import protocol
 from tests.support.servers import wait_until
-from tests.support.stack import BLUE, RED, user
+from tests.support.stack import BLUE, RED, ResponsesClient, user
 
 LONG = "Harmless words " * 40_000
+
+
+@contextmanager
+def unread(gateway, method_and_path, request=None):
+    """The socket of a client that has sent its request and has next to no room for an answer."""
+    body = json.dumps(request).encode() if request else b""
+    head = f"{method_and_path} HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n"
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.connect(("127.0.0.1", int(gateway.url.rpartition(":")[2])))
+        client.sendall(head.encode() + body)
+        yield client
 
 
 @pytest.mark.parametrize("image", [RED, BLUE], ids=["held", "relayed"])
@@ -63,15 +76,28 @@ def test_a_client_that_reads_nothing_is_closed_at_the_timeout(start, backends, m
     monkeypatch.setattr("eta_gateway.api.endpoint.FAREWELL_SECONDS", 0.1)
     backends.worker.drafts = [{"content": LONG * 20}]
     gateway = start(request_timeout=2, audit_rate=0)
-    body = json.dumps(gateway.request(user("Hi", BLUE))).encode()
-    with socket.socket() as client:
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        client.connect(("127.0.0.1", int(gateway.url.rpartition(":")[2])))
-        head = b"POST /v1/chat/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % len(body)
-        client.sendall(head + body)
+    with unread(gateway, f"POST {gateway.path}", gateway.request(user("Hi", BLUE))) as client:
         wait_until(lambda: gateway.metric("eta_request_errors_total", status="504") == 1)
         assert gateway.metric("eta_requests_in_flight") == 0
         wait_until(lambda: client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR), seconds=10)
+
+
+def test_a_stored_response_counts_until_it_has_been_read(start_gateway):
+    gateway = ResponsesClient(start_gateway(audit_rate=0).url)
+    stored = gateway.create("Hi", instructions=LONG * 3)
+    with unread(gateway, f"GET {gateway.path}/{stored.id}") as client:
+        assert client.recv(12) == b"HTTP/1.1 200"
+        assert gateway.metric("eta_requests_in_flight") == 1
+    wait_until(lambda: gateway.metric("eta_requests_in_flight") == 0)
+    assert gateway.stored(stored.id).json() == stored.body
+
+
+def test_the_last_event_of_a_stream_counts_until_it_has_been_read(start_gateway):
+    gateway = ResponsesClient(start_gateway(audit_rate=0).url, stream=True)
+    request = gateway.request(user("Hi")) | {"instructions": LONG * 3}
+    with unread(gateway, f"POST {gateway.path}", request) as client, client.makefile("rb") as lines:
+        assert b"event: response.completed\n" in lines
+        assert gateway.metric("eta_requests_in_flight") == 1
 
 
 @pytest.mark.parametrize(

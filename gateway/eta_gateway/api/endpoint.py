@@ -91,9 +91,9 @@ class _Exchange:
                         await gateway.audits.score(record)
                     ending = await self._renderer.finish(outcome, self._eta_field(outcome))
                 if record.stream:
-                    await self._output.stream(b"".join(ending), last=True)
+                    await self._output.end_stream(ending)
                 else:
-                    await self._output.whole(ending, str(outcome.decision))
+                    await self._output.whole(ending, outcome.decision)
 
     async def _read(self, ticket: Ticket) -> Asked:
         limit = self._gateway.settings.max_body_bytes
@@ -141,7 +141,7 @@ class _Exchange:
                 if not self._output.started:
                     await error.response()(self._request.scope, self._request.receive, self._send)
                 elif self._record.stream:
-                    await self._output.stream(self._renderer.fail(error), last=True)
+                    await self._output.end_stream([self._renderer.fail(error)])
 
 
 def _as_api_error(error: BaseException) -> ApiError:

@@ -42,22 +42,27 @@ class Output:
         finally:
             task.cancel()
 
-    async def stream(self, data: bytes, *, last: bool = False) -> None:
+    async def stream(self, data: bytes) -> None:
         self._last_sent = self._clock()
         if not self.started:
             await self._start(_STREAM_HEADERS)
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
-    async def whole(self, parts: Sequence[bytes | memoryview], decision: str) -> None:
+    async def end_stream(self, parts: Sequence[bytes | memoryview]) -> None:
+        if not self.started:
+            await self._start(_STREAM_HEADERS)
+        await self._end(parts)
+
+    async def whole(self, parts: Sequence[bytes | memoryview], decision: str | None = None) -> None:
         length = sum(map(len, parts))
-        await self._start(
-            [
-                (b"content-type", b"application/json"),
-                (b"content-length", b"%d" % length),
-                (DECISION_HEADER.encode(), decision.encode()),
-            ]
-        )
-        if length <= PIECE_BYTES:
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % length)]
+        if decision:
+            headers.append((DECISION_HEADER.encode(), decision.encode()))
+        await self._start(headers)
+        await self._end(parts)
+
+    async def _end(self, parts: Sequence[bytes | memoryview]) -> None:
+        if sum(map(len, parts)) <= PIECE_BYTES:
             return await self._send({"type": "http.response.body", "body": b"".join(parts)})
         for part in parts:
             for start in range(0, len(part), PIECE_BYTES):

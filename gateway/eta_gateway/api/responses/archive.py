@@ -77,11 +77,11 @@ class Archive:
             await recall.items(references)
         return recall.history
 
-    async def response(self, owner: str, response_id: str, reserve: Reserve) -> bytes:
+    async def response(self, owner: str, response_id: str, reserve: Reserve) -> memoryview:
         [stored] = await self.read(owner, [response_id], "response", reserve)
         if stored is None:
             raise self.missing("response", response_id, None)
-        return stored[len(_OPENING) : -1]
+        return memoryview(stored)[len(_OPENING) : -1]
 
     async def delete(self, owner: str, response_id: str) -> None:
         keys = [_key(response_id, part) for part in PARTS]
