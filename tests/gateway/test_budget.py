@@ -101,6 +101,16 @@ def test_the_last_event_of_a_stream_counts_until_it_has_been_read(start_gateway)
 
 
 @pytest.mark.parametrize(
+    "fields",
+    [{"model": LONG}, {LONG: 1}, {"messages": [{"role": LONG}]}],
+    ids=["model", "field", "value"],
+)
+def test_an_error_quotes_little_of_the_request(start_gateway, fields):
+    answer = start_gateway().chat(user("Hi"), **fields)
+    assert (answer.status // 100, len(answer.raw) < 10_000) == (4, True)
+
+
+@pytest.mark.parametrize(
     "messages",
     [
         [{"role": "user", "content": "Hi"}] * 2000,

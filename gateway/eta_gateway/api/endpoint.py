@@ -15,6 +15,7 @@ from eta_gateway.api.access import Caller, require_playground
 from eta_gateway.api.admission import Ticket
 from eta_gateway.api.bodies import decode_body
 from eta_gateway.api.gateway import Gateway
+from eta_gateway.api.intake import shortened
 from eta_gateway.api.output import Output
 from eta_gateway.api.protocol import Asked, Keeper, Renderer, WireProtocol
 from eta_gateway.method.checked import Checked
@@ -31,6 +32,8 @@ from eta_service.wire import ALL_SCORES_HEADER, JsonObject
 log = logging.getLogger(__name__)
 
 FAREWELL_SECONDS = 5
+# An error may quote the request, and no budget counts it while its client does not read.
+MAX_ERROR_CHARS = 4096
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,8 @@ class _Exchange:
 
     async def _fail(self, error: ApiError) -> None:
         self._record.status, self._record.error = error.status, error.code
+        error.message = shortened(error.message, MAX_ERROR_CHARS)
+        error.param = error.param and shortened(error.param, MAX_ERROR_CHARS)
         with suppress(TimeoutError):  # The client may have stopped reading.
             async with asyncio.timeout(FAREWELL_SECONDS):
                 if not self._output.started:

@@ -83,12 +83,14 @@ class Intake:
         wide = sum(len(text) for text in texts if not text.isascii()) * WIDE_CHAR_BYTES
         # Each choice is scored with a copy of the prefill.
         prefills = sys.getsizeof(signs.prefill) * choices if signs.prefill else 0
-        return _Survey(signs, _shortened(text_of(last_user)), images, latest, wide + prefills)
+        # Around a pasted document, the question is at the start or at the end.
+        question = shortened(text_of(last_user), MAX_QUESTION_CHARACTERS)
+        return _Survey(signs, question, images, latest, wide + prefills)
 
 
-def _shortened(question: str) -> str:
-    """Around a pasted document, the question is at the start or at the end."""
-    if len(question) <= MAX_QUESTION_CHARACTERS:
-        return question
-    half = MAX_QUESTION_CHARACTERS // 2
-    return f"{question[: half - 1]}\n{question[-half:]}"
+def shortened(text: str, limit: int) -> str:
+    """Its start and its end, if it is over the limit."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[: half - 1]}\n{text[-half:]}"
