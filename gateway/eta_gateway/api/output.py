@@ -46,7 +46,7 @@ class Output:
         self._last_sent = self._clock()
         if not self.started:
             await self._start(_STREAM_HEADERS)
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        await self._write(data, more=True)
 
     async def end_stream(self, parts: Sequence[bytes | memoryview]) -> None:
         if not self.started:
@@ -63,13 +63,16 @@ class Output:
 
     async def _end(self, parts: Sequence[bytes | memoryview]) -> None:
         if sum(map(len, parts)) <= PIECE_BYTES:
-            return await self._send({"type": "http.response.body", "body": b"".join(parts)})
+            await self._write(b"".join(parts), more=False)
+            return
         for part in parts:
             for start in range(0, len(part), PIECE_BYTES):
-                piece = bytes(part[start : start + PIECE_BYTES])
-                await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+                await self._write(bytes(part[start : start + PIECE_BYTES]), more=True)
                 await asyncio.sleep(0)
-        return await self._send({"type": "http.response.body", "body": b""})
+        await self._write(b"", more=False)
+
+    async def _write(self, data: bytes, *, more: bool) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         self.started = True

@@ -44,9 +44,8 @@ class Decoder:
             try:
                 for message in (len(data).to_bytes(LENGTH_BYTES), data):
                     await asyncio.get_running_loop().sock_sendall(sock, message)
-                return msgspec.msgpack.decode(await _receive(sock), type=Report), await _receive(
-                    sock
-                )
+                report = msgspec.msgpack.decode(await _receive(sock), type=Report)
+                return report, await _receive(sock)
             except (ConnectionError, EOFError):  # It crashed, or ran out of time.
                 self.stop()
                 return Report(), b""
@@ -90,11 +89,11 @@ async def _receive(sock: socket.socket) -> bytes:
 
 
 async def _read(sock: socket.socket, size: int) -> bytes:
-    file = io.BytesIO()
+    file, loop = io.BytesIO(), asyncio.get_running_loop()
     while missing := size - file.tell():
-        if not file.write(
-            await asyncio.get_running_loop().sock_recv(sock, min(missing, _READ_BYTES))
-        ):
+        piece = await loop.sock_recv(sock, min(missing, _READ_BYTES))
+        if not piece:
             raise EOFError("the image decoder has ended")
+        file.write(piece)
         await asyncio.sleep(0)
     return file.getvalue()

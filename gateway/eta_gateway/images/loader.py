@@ -105,9 +105,10 @@ class PictureLoader:
         if form is None:
             quick = len(data) <= STEP_BYTES
             form = plain_form(data) if quick else await asyncio.to_thread(plain_form, data)
-            form = (
-                self._remember(digest, form) if form else await self._rewrite(digest, data, owner)
-            )
+            if form:
+                self._remember(digest, form)
+            else:
+                form = await self._rewrite(digest, data, owner)
         if isinstance(form, Rewritten):
             data = form.data
         elif form.spans != [(0, len(data))]:

@@ -85,9 +85,8 @@ class Archive:
 
     async def delete(self, owner: str, response_id: str) -> None:
         keys = [_key(response_id, part) for part in PARTS]
-        if not (
-            self.store and ids.is_response_id(response_id) and await self.store.delete(owner, keys)
-        ):
+        store = self.store if ids.is_response_id(response_id) else None
+        if not (store and await store.delete(owner, keys)):
             raise self.missing("response", response_id, None)
 
     async def read(
@@ -166,8 +165,9 @@ class _Recall:
             an_item_of.setdefault(response_id, item_id)
         outputs = await self._load(list(an_item_of), "output", lambda of: missing(an_item_of[of]))
         self.history.items = {item["id"]: item for output in outputs for item in output["items"]}
-        for item_id in references.keys() - self.history.items.keys():
-            raise missing(item_id)
+        for item_id in references:
+            if item_id not in self.history.items:
+                raise missing(item_id)
 
     async def _load(
         self, response_ids: list[str], part: Part, missing: Callable[[str], ApiError]
@@ -217,10 +217,11 @@ class NewEntry:
         try:
             reserve(len(value))  # It may wait for a slow store.
         except ApiError:
-            return self._archive.on_failure("full")
+            self._archive.on_failure("full")
+            return
         self._written = True
         self.has_input = await self._write({"input": value}, self._builds_on)
-        return reserve(-len(value))
+        reserve(-len(value))
 
     async def keep_output(self, items: list[JsonObject], response: bytes) -> bool:
         """What it builds on is renewed, so that none of that expires before it does."""

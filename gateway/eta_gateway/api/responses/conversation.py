@@ -41,12 +41,8 @@ class ItemReader:
         self, items: Iterable[JsonObject], stored: Mapping[str, JsonObject]
     ) -> list[JsonObject]:
         """A message for each item. `stored` holds those that references name."""
-        return [
-            self._item(
-                stored[item["id"]] if _kind(item) == "item_reference" else item, f"input[{i}]"
-            )
-            for i, item in enumerate(items)
-        ]
+        found = (stored[item["id"]] if _kind(item) == "item_reference" else item for item in items)
+        return [self._item(item, f"input[{i}]") for i, item in enumerate(found)]
 
     def name_images(self, messages: Iterable[JsonObject], param: str) -> None:
         """For messages that the request does not spell out."""

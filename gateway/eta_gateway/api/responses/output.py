@@ -88,9 +88,8 @@ class Output:
         return self._items[-1]
 
     def say(self, kind: Kind, text: str) -> None:
-        if text:
-            goes_on = self._items and self._items[-1].kind is kind
-            self.write(self._items[-1] if goes_on else self.add(kind), text)
+        goes_on = self._items and self._items[-1].kind is kind
+        self.write(self._items[-1] if goes_on else self.add(kind), text)
 
     def write(self, item: Item, text: str) -> None:
         item.text.write(text)

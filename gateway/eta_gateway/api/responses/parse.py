@@ -14,10 +14,8 @@ from eta_gateway.api.responses.tools import read_tools
 from eta_service.errors import bad_request
 from eta_service.wire import JsonObject
 
-_NOT_FORWARDED = {
-    "model",
-    *schema.ResponsesRequest.__struct_fields__[len(Common.__struct_fields__) :],
-}
+_OWN_FIELDS = set(schema.ResponsesRequest.__struct_fields__) - set(Common.__struct_fields__)
+_NOT_FORWARDED = {"model", *_OWN_FIELDS}
 _NO_LOGPROBS = "Ask /v1/chat/completions for log probabilities."
 _INSTEAD = {
     "background": "Leave out background mode, and set `stream` to keep a long request open.",

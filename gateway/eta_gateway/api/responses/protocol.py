@@ -29,11 +29,8 @@ class ResponsesProtocol:
         self, body: Body, request: Request, caller: Caller, ticket: Ticket
     ) -> tuple[Asked, Renderer]:
         parsed = await work_on(body.large, parse_request, body.json, self._extra_fields)
-        archive, owner, previous = (
-            self._archive,
-            caller.owner or "",
-            parsed.request.previous_response_id,
-        )
+        archive, owner = self._archive, caller.owner or ""
+        previous = parsed.request.previous_response_id
         history = await archive.recall(owner, previous, parsed.references, ticket.reserve)
         large = body.large or history.large
         asked, added = await work_on(large, _conversation, parsed, history, large)

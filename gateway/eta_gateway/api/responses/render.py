@@ -84,7 +84,8 @@ class ResponseRenderer:
         self._created_at = int(time.time())
         self._events = Events() if parsed.request.stream else None
         self._output = Output(response_id, self._events)
-        self._calls: dict[int, tuple[Item, str]] = {}
+        self._calls: dict[int, Item] = {}
+        self._names: dict[int, str] = {}  # The worker's, which may come in pieces.
         self._new_text = TEXT
         self._usage = _Usage()
         self._cut_off: str | None = None
@@ -196,18 +197,17 @@ class ResponseRenderer:
     def _call(self, index: int, function: _Function) -> None:
         """A call is announced with its first arguments, since its name is whole by then."""
         if index not in self._calls:
-            self._calls[index] = self._output.add(CALL), ""
-            self._calls[index][0].call["call_id"] = ids.new_call_id()
-        item, name = self._calls[index]
+            self._calls[index] = self._output.add(CALL)
+            self._calls[index].call["call_id"] = ids.new_call_id()
+        item = self._calls[index]
         if not item.text.tell():
-            self._calls[index] = item, (name := name + (function.name or ""))
+            self._names[index] = name = self._names.get(index, "") + (function.name or "")
             item.call |= self._namespaced.get(name) or {"name": name}
         if arguments := function.arguments:
-            text = (
-                arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-            )
-            self._expect(text)
-            self._output.write(item, text)
+            if not isinstance(arguments, str):
+                arguments = msgspec.json.encode(arguments).decode()
+            self._expect(arguments)
+            self._output.write(item, arguments)
 
     def _expect(self, text: str) -> None:
         self._begin()
