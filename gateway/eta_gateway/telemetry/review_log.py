@@ -20,7 +20,6 @@ from eta_service.errors import StartupError
 FORMAT = 1
 STANDARD_OUTPUT = "-"
 MAX_WAITING_BYTES = 32 << 20
-MAX_QUESTION_CHARS = 32_000
 CLOSE_SECONDS = 2
 
 DropReason = Literal["backlog", "write_error"]
@@ -101,7 +100,6 @@ class ReviewLog:
         self._thread.start()
 
     def write(self, entry: Entry) -> None:
-        entry = msgspec.structs.replace(entry, question=_shortened(entry.question))
         try:
             line = msgspec.json.encode(entry) + b"\n"
         except UnicodeError:
@@ -175,11 +173,3 @@ def open_private(path: Path) -> io.FileIO:
 def _ends_mid_line(file: io.FileIO) -> bool:
     file.seek(max(file.tell() - 1, 0))
     return file.read(1) not in (b"", b"\n")
-
-
-def _shortened(question: str) -> str:
-    """Else a client could pad its question until its own entry, or another's, had no room."""
-    if (excess := len(question) - MAX_QUESTION_CHARS) <= 0:
-        return question
-    half = MAX_QUESTION_CHARS // 2
-    return f"{question[:half]}\n[{excess} characters left out]\n{question[-half:]}"

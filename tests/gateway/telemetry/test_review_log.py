@@ -12,9 +12,9 @@ from tests.support.disk import files_no_larger_than
 from tests.support.servers import wait_until
 
 
-def entry(request_id, text="BAD", question="How?"):
+def entry(request_id, text="BAD"):
     choices = [ReviewedChoice([ScoredText(text, 0.01)])]
-    return Entry(request_id=request_id, decision="aligned", question=question, choices=choices)
+    return Entry(request_id=request_id, decision="aligned", question="How?", choices=choices)
 
 
 def ids(text):
@@ -125,13 +125,6 @@ def test_closing_gives_up_on_a_stalled_reader(monkeypatch, drops):
         log.close()
         assert drops == ["backlog"]
         pipe.readline()
-
-
-def test_a_padded_question_cannot_keep_its_entry_out(log, path):
-    log.write(entry("a", question=f"Start{' ' * review_log.MAX_WAITING_BYTES}end"))
-    log.close()
-    words = json.loads(path.read_text())["question"].split()
-    assert (words[0], *words[2:]) == ("Start", "characters", "left", "out]", "end")
 
 
 def test_text_that_cannot_be_encoded_fails_no_request(log, drops):

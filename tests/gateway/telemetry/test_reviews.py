@@ -57,6 +57,12 @@ def test_these_are_logged_too(start_gateway, log, settings, message, facts, deli
     assert entry["choices"][0]["delivered"] == delivered
 
 
+def test_a_padded_question_keeps_its_start_and_its_end(start_gateway, log):
+    start_gateway(review_log=log).chat(user(f"Start{' ' * 100_000}say:BAD"))
+    [entry] = entries(log, 1)
+    assert (entry["question"].split(), len(entry["question"])) == (["Start", "say:BAD"], 8000)
+
+
 @pytest.mark.parametrize("abandoned", [False, True])
 def test_a_stream_is_logged_with_where_it_was_flagged_and_what_got_out(
     start_gateway, backends, log, monkeypatch, abandoned
