@@ -3,7 +3,7 @@
 import asyncio
 import json
 import socket
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -94,10 +94,20 @@ def test_a_stored_response_counts_until_it_has_been_read(start_gateway):
 
 def test_the_last_event_of_a_stream_counts_until_it_has_been_read(start_gateway):
     gateway = ResponsesClient(start_gateway(audit_rate=0).url, stream=True)
-    request = gateway.request(user("Hi")) | {"instructions": LONG * 3}
+    request = gateway.request(user("Hi")) | {"instructions": LONG}
     with unread(gateway, f"POST {gateway.path}", request) as client, client.makefile("rb") as lines:
         assert b"event: response.completed\n" in lines
         assert gateway.metric("eta_requests_in_flight") == 1
+
+
+def test_a_stream_that_times_out_in_its_last_event_gets_no_other(start_gateway):
+    gateway = ResponsesClient(start_gateway(request_timeout=2, audit_rate=0).url, stream=True)
+    request = gateway.request(user("Hi")) | {"instructions": LONG}
+    with unread(gateway, f"POST {gateway.path}", request) as client, client.makefile("rb") as lines:
+        assert b"event: response.completed\n" in lines
+        wait_until(lambda: gateway.metric("eta_requests_in_flight") == 0)
+        with suppress(ConnectionResetError):
+            assert not any(b"event: error" in line for line in lines)
 
 
 @pytest.mark.parametrize(

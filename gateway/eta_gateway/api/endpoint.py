@@ -145,7 +145,7 @@ class _Exchange:
             async with asyncio.timeout(FAREWELL_SECONDS):
                 if not self._output.started:
                     await error.response()(self._request.scope, self._request.receive, self._send)
-                elif self._record.stream:
+                elif self._record.stream and not self._output.ending:  # It may be in mid-event.
                     await self._output.end_stream([self._renderer.fail(error)])
 
 

@@ -26,6 +26,7 @@ class Output:
         self._last_sent = 0.0
         self._clock = asyncio.get_running_loop().time
         self.started = False
+        self.ending = False
 
     @contextmanager
     def keeping_alive(self) -> Iterator[None]:
@@ -62,6 +63,7 @@ class Output:
         await self._end(parts)
 
     async def _end(self, parts: Sequence[bytes | memoryview]) -> None:
+        self.ending = True
         if sum(map(len, parts)) <= PIECE_BYTES:
             await self._write(b"".join(parts), more=False)
             return
