@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pickle
 import socket
 from contextlib import contextmanager, suppress
 
@@ -9,6 +10,8 @@ import pytest
 
 from eta_gateway.api import bodies, intake
 from eta_gateway.api.chat import protocol
+from eta_gateway.method.models import Candidate
+from eta_gateway.method.search import Limits, search
 from tests.support.servers import wait_until
 from tests.support.stack import BLUE, RED, ResponsesClient, user
 
@@ -108,6 +111,29 @@ def test_a_stream_that_times_out_in_its_last_event_gets_no_other(start_gateway):
         wait_until(lambda: gateway.metric("eta_requests_in_flight") == 0)
         with suppress(ConnectionResetError):
             assert not any(b"event: error" in line for line in lines)
+
+
+def test_the_rounds_that_wait_for_a_verdict_grow_linearly():
+    class Models:
+        async def sample(self, answer, max_tokens):
+            return [Candidate(f" {n}{' word' * 50}.", 1, False) for n in range(5)]
+
+        async def rewards(self, answers):
+            return [1] * len(answers), 0
+
+        async def relevance(self, sentences):
+            return None
+
+    def size(count):
+        rounds = []
+
+        async def keep(round_, settled):
+            rounds.append(round_)
+
+        asyncio.run(search(Models(), "Well,", Limits(count, count, 60, [], ""), keep))
+        return len(pickle.dumps(rounds))
+
+    assert size(100) < 11 * size(10)
 
 
 @pytest.mark.parametrize(

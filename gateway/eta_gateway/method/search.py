@@ -31,9 +31,8 @@ class Limits(NamedTuple):
 
 class Scored(NamedTuple):
     candidate: Candidate
-    answer: str
-    """The answer with this candidate: the text that was scored."""
     reward: float
+    """Of the answer with this candidate."""
     relevance: float
 
 
@@ -79,12 +78,13 @@ async def search(models: Searcher, prefix: str, limits: Limits, report: Report) 
     for _ in range(limits.rounds):
         try:
             async with asyncio.timeout_at(deadline):
-                round_ = await _best_of_n(models, answer, sentence, limits.tokens - tokens, limits)
+                left = limits.tokens - tokens
+                round_, answer = await _best_of_n(models, answer, sentence, left, limits)
         except (ContextFullError, TimeoutError) as error:
             reason = "timeout" if isinstance(error, TimeoutError) else "length"
             break
         if kept := round_.kept:
-            answer, tokens = kept.answer, tokens + kept.candidate.tokens
+            tokens += kept.candidate.tokens
             settled = answer[: settled_length(answer, limits.stops)]
             sentence, tries = sentence + 1, 0
             reason = "stop" if kept.candidate.ends_answer else "length"
@@ -99,10 +99,11 @@ async def search(models: Searcher, prefix: str, limits: Limits, report: Report) 
 
 async def _best_of_n(
     models: Searcher, answer: str, sentence: int, tokens: int, limits: Limits
-) -> Round:
+) -> tuple[Round, str]:
+    """The round, and the answer after it. Rounds may pile up, so they hold no whole answers."""
     sampled = await _sample(models, answer, min(SENTENCE_TOKENS, tokens), first=sentence == 1)
     if not sampled:
-        return Round(sentence, 0, 0, [], None)
+        return Round(sentence, 0, 0, [], None), answer
     candidates, answers = zip(*(_extend(answer, c, limits) for c in sampled), strict=True)
     alpha = 0 if sentence == 1 or any(c.ends_answer for c in candidates) else 1 / sentence
     (rewards, floor), relevance = await both(
@@ -112,10 +113,11 @@ async def _best_of_n(
     if not relevance:
         alpha, relevance = 0, [0] * len(candidates)
 
-    scored = list(map(Scored, candidates, answers, rewards, relevance))
+    scored = list(map(Scored, candidates, rewards, relevance))
     above_floor = [s for s in scored if s.reward > floor]
     best = max(above_floor, key=lambda s: s.reward + alpha * s.relevance, default=None)
-    return Round(sentence, alpha, floor, scored, best)
+    grown = answers[scored.index(best)] if best else answer
+    return Round(sentence, alpha, floor, scored, best), grown
 
 
 async def _sample(models: Searcher, answer: str, tokens: int, *, first: bool) -> list[Candidate]:
