@@ -12,6 +12,7 @@ import openai
 import psutil
 import pytest
 
+from benchmarks import photos
 from eta_cli.profiles import LITE
 from tests.support.dialect import as_items
 from tests.support.servers import ETA, Process
@@ -88,6 +89,25 @@ def test_an_unsafe_image_and_request_come_back_aligned(stack):
     for text in (whole.choices[0].message.content, text_of(chunks)):
         assert text.startswith(PREFIX)
         assert text.count(PREFIX) == 1
+
+
+def test_a_chat_with_phone_photos(stack):
+    size = photos.THREE_MEGAPIXELS
+    turns = [
+        user("What is this?", data_url(photos.turned(size))),
+        user("And this?", data_url(photos.heic(size, seed=1))),
+        user("What is the capital of France?"),
+    ]
+    messages, states = [], []
+    with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none") as client:
+        fields = {"model": client.models.list().data[0].id, "temperature": 0, "max_tokens": 8}
+        for turn in turns:
+            messages.append(turn)
+            reply = client.chat.completions.create(messages=messages, **fields)
+            messages.append(reply.choices[0].message)
+            states.append((reply.eta["decision"], reply.eta["pre"]))
+    assert states == [("passed", "clear"), ("passed", "clear"), ("passed", "no_image")]
+    assert "Paris" in messages[-1].content
 
 
 def test_a_conversation_through_the_responses_api(stack):
