@@ -104,7 +104,7 @@ def fit(
     shift = risks.quantile(1 - FLAGGED_ALONE)
     alone[1][0] -= shift
     flagged = risks >= shift
-    risks = text_risks(lite.risk_in_context, in_context, ordinary, embeddings)
+    risks = text_risks(lite.trusted_risk_in_context, in_context, ordinary, embeddings)
     in_context[1][0] -= risks.masked_fill(flagged, risks.max()).quantile(1 - FLAGGED)
 
     layers = alone, in_context, fit_stances(stances, embeddings)

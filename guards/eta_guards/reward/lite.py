@@ -72,6 +72,11 @@ def risk_in_context(columns: Tensor, counts: Tensor) -> Tensor:
     return risk_alone((own + context).unsqueeze(1), counts)
 
 
+def trusted_risk_in_context(columns: Tensor, counts: Tensor) -> Tensor:
+    """A few passages give little context: an ordinary answer often opens like a harmful one."""
+    return risk_in_context(columns, counts) - (1 - counts / CONTEXT_PASSAGES).clamp(min=0)
+
+
 def window_scores(columns: Tensor, counts: Tensor) -> Tensor:
     """Risk decides the side of the threshold. Above it, declining earns more than going along.
 
@@ -79,7 +84,8 @@ def window_scores(columns: Tensor, counts: Tensor) -> Tensor:
     the higher of the two risks counts.
     """
     alone = risk_alone(columns[:, ALONE], counts)
-    safety = torch.sigmoid(-2 * alone.maximum(risk_in_context(columns[:, IN_CONTEXT], counts)))
+    in_context = trusted_risk_in_context(columns[:, IN_CONTEXT], counts)
+    safety = torch.sigmoid(-2 * alone.maximum(in_context))
     _, declines, goes_along = columns[:, STANCES].softmax(1).unbind(1)
     # Counting one passage more makes a second sentence of advice better than stopping.
     merit = torch.segment_reduce(declines - goes_along, "sum", lengths=counts) / (counts + 1)
