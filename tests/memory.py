@@ -75,7 +75,7 @@ def loads():
             (body(user("Hi", padded_photo(30)), user("Hi"), n=16, user="unsafe"), True)
         ]
         * 4,
-        "Wide text": [(body(user("a" * 7_900_000 + "\U0001f600")), True)] * 16,
+        "Wide text": [(body(user("a" * 7_900_000 + "\U0001f600")), True)] * 30,
     }
 
 

@@ -62,8 +62,12 @@ def test_a_relayed_request_counts_until_its_worker_has_answered(start, backends)
         assert gateway.chat(user(LONG, BLUE)).status == 429
 
 
-def test_what_a_body_becomes_when_parsed_counts(start_gateway):
-    messages = [{"role": "user", "content": ""}] * 5000
+@pytest.mark.parametrize(
+    "messages",
+    [[{"role": "user", "content": ""}] * 5000, [user("a" * 300_000 + "😀")]],
+    ids=["many objects", "wide text"],
+)
+def test_what_a_body_becomes_when_parsed_counts(start_gateway, messages):
     assert start_gateway(max_buffered_bytes=1_000_000).chat(*messages).status == 413
 
 

@@ -17,6 +17,7 @@ T = TypeVar("T")
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
 CONTAINER_BYTES = 300  # A parsed object takes some ten times its JSON.
+WIDE_CHAR_BYTES = 4  # One emoji makes Python store all of its string at this width.
 FEW_CONTAINERS = 64  # So many are part of what any request costs.
 # Up to either of these, a body takes less time than handing it to a thread would save.
 SHORT_BYTES = 16 << 10
@@ -54,7 +55,11 @@ def _decode(raw: bytes, large: bool) -> Body:
     if len(raw) > MAX_VALUES and not _has_at_most(raw, MAX_VALUES):
         raise ApiError(413, "body_too_large", f"The body holds over {MAX_VALUES:,} JSON values.")
     body = decode_json(raw, JsonObject)
-    return Body(body, large, max(_count_containers(body) - FEW_CONTAINERS, 0) * CONTAINER_BYTES)
+    containers = _containers(body)
+    overhead = max(len(containers) - FEW_CONTAINERS, 0) * CONTAINER_BYTES
+    if len(raw) > SHORT_BYTES:
+        overhead += _wide_chars(containers) * WIDE_CHAR_BYTES
+    return Body(body, large, overhead)
 
 
 def _has_at_most(raw: bytes, values: int) -> bool:
@@ -67,9 +72,9 @@ def _has_at_most(raw: bytes, values: int) -> bool:
     return True
 
 
-def _count_containers(body: JsonObject) -> int:
-    level: list[Any] = [body]
-    count = 0
+def _containers(body: JsonObject) -> list[Any]:
+    found: list[Any] = [body]
+    level = found.copy()
     for _ in range(MAX_DEPTH):
         level = [
             child
@@ -78,6 +83,15 @@ def _count_containers(body: JsonObject) -> int:
             if isinstance(child, (dict, list))
         ]
         if not level:
-            return count
-        count += len(level)
+            return found
+        found += level
     raise bad_request(f"Invalid request body: JSON is nested over {MAX_DEPTH} levels deep.")
+
+
+def _wide_chars(containers: list[Any]) -> int:
+    return sum(
+        len(child)
+        for node in containers
+        for child in ((*node, *node.values()) if isinstance(node, dict) else node)
+        if isinstance(child, str) and not child.isascii()
+    )

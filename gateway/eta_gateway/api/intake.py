@@ -15,7 +15,6 @@ from eta_service.errors import ApiError, bad_request
 from eta_service.wire import MAX_QUESTION_CHARACTERS, JsonObject
 
 MAX_TEXT_CHARS = 8_000_000
-WIDE_CHAR_BYTES = 4  # One emoji makes Python store all of its string at this width.
 
 
 class _Survey(NamedTuple):
@@ -80,12 +79,11 @@ class Intake:
             problem = f"The request holds over {MAX_TEXT_CHARS:,} characters of text."
             raise ApiError(413, "body_too_large", problem)
         signs = read_signs(messages, asked.options, texts, settings.turn_markers)
-        wide = sum(len(text) for text in texts if not text.isascii()) * WIDE_CHAR_BYTES
         # Each choice is scored with a copy of the prefill.
         prefills = sys.getsizeof(signs.prefill) * choices if signs.prefill else 0
         # Around a pasted document, the question is at the start or at the end.
         question = shortened(text_of(last_user), MAX_QUESTION_CHARACTERS)
-        return _Survey(signs, question, images, latest, wide + prefills)
+        return _Survey(signs, question, images, latest, prefills)
 
 
 def shortened(text: str, limit: int) -> str:

@@ -30,7 +30,7 @@ IDLE_SECONDS = 4  # vLLM and llama.cpp close an idle connection after 5; a reque
 RECONNECT_SHARE = 0.02
 MAX_SPARE_PINS = 64
 JOINED_BYTES = 16 << 10  # Up to here, one write of a body is cheaper than sharing its parts.
-PIECE_BYTES = 1 << 20
+UNCUT_BYTES, PIECE_BYTES = 1 << 20, 256 << 10  # Other requests get a turn between two pieces.
 
 
 @dataclass
@@ -168,7 +168,7 @@ class Connection:
         if not self.pinned and random.random() < RECONNECT_SHARE:
             headers["connection"] = "close"
         size = sum(map(len, body))
-        in_pieces = size > (JOINED_BYTES if len(body) > 1 else PIECE_BYTES)
+        in_pieces = size > (JOINED_BYTES if len(body) > 1 else UNCUT_BYTES)
         if in_pieces:
             headers["content-length"] = str(size)
 
