@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Collection, Mapping
+from functools import cache
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -108,12 +109,13 @@ class RequestScope:
     ) -> None:
         self._app = app
         self._unlogged = unlogged
-        self._requests = Counter(
+        requests = Counter(
             "eta_http_requests",
             "HTTP requests, other than health checks and scrapes.",
             ["route", "status"],
             registry=registry,
         )
+        self._series = cache(requests.labels)  # `labels` checks its arguments, under a lock.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -146,7 +148,7 @@ class RequestScope:
         return None
 
     def _report(self, scope: Scope, route: str, status: int, started: float) -> None:
-        self._requests.labels(route, status).inc()
+        self._series(route, status).inc()
         if route not in self._unlogged or _UNKNOWN in scope:
             ms = round((time.perf_counter() - started) * 1e3)
             line = {"route": route, "status": status, "ms": ms, **scope.get(_UNKNOWN, {})}

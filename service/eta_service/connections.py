@@ -34,6 +34,33 @@ class Connections(ServerState):
         """Those with no request in progress, oldest first, and when the next one's head is due."""
 
 
+class _HeadWithBody:
+    """A response's transport. The head waits a turn of the loop, to share the body's write."""
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop = transport, loop
+        self.is_closing = transport.is_closing
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+            self._loop.call_soon(self.flush)
+        elif self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        else:
+            self._transport.write(data)
+
+    def flush(self) -> None:
+        if self._head and not self.is_closing():
+            self.write(b"")
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+
 class Connection(HttpToolsProtocol):
     server_state: Connections
     _answering: RequestResponseCycle | None = None
@@ -110,6 +137,7 @@ class Connection(HttpToolsProtocol):
                 self._end_unfinished(cycle)
 
         self._answering = cycle
+        cycle.transport = _HeadWithBody(self.transport, self.loop)  # type: ignore[assignment]
         super()._start_asgi_task(cycle, answer)
 
     def _end_unfinished(self, cycle: RequestResponseCycle) -> bool:
@@ -119,7 +147,7 @@ class Connection(HttpToolsProtocol):
         if self.transport.get_write_buffer_size():
             self._abort()
         elif cycle.response_started:
-            self.transport.close()
+            cycle.transport.close()
         cycle.disconnected = self.transport.is_closing()
         return cycle.disconnected
 

@@ -29,7 +29,7 @@ class Catalog:
         """Ask the worker, and list every name in OpenAI's shape."""
         defaults = {"object": "model", "created": 0, "owned_by": "eta-gateway"}
         listing = self._worker.read(await self._worker.call("/models"), JsonObject)
-        with self._worker.translating():
+        with self._worker.translating:
             msgspec.convert(listing, _Models)
         served = {model["id"]: defaults | model for model in listing["data"]}
         first = next(iter(served))

@@ -8,8 +8,8 @@ import io
 import math
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -60,6 +60,7 @@ class Connection:
             headers={"content-type": "application/json", "accept-encoding": "identity"},
             auto_decompress=False,
         )
+        self.translating = _Translating(self.fault)
         self._spare_pins: list[Connection] = []
         self._idle_since: float | None = None
 
@@ -95,7 +96,7 @@ class Connection:
 
         async def send() -> Answer:
             self._idle_since = None
-            with self.translating():
+            with self.translating:
                 got = await self._send(path, body, headers, self._whole)
                 # Reading releases the connection, or closes it if that fails or is cancelled.
                 data = await (_read(got, on_read) if on_read else got.read())
@@ -108,7 +109,7 @@ class Connection:
 
     async def open(self, path: str, body: bytes) -> aiohttp.ClientResponse:
         """Start a streamed call. Read it under `translating`, and release it."""
-        with self.translating():
+        with self.translating:
             async with asyncio.timeout(self.timeout):  # sock_read does not cover the upload.
                 return await self._send(path, (body,), None, self._streamed)
 
@@ -116,21 +117,8 @@ class Connection:
         """The body of a 200. Any other status or shape is the back end's fault."""
         if answer.status != 200:
             raise self.fault_for(answer.status)
-        with self.translating():  # msgspec refuses NaN, Infinity, null and 1e999 as a float.
+        with self.translating:  # msgspec refuses NaN, Infinity, null and 1e999 as a float.
             return msgspec.json.decode(answer.body, type=shape)
-
-    @contextmanager
-    def translating(self) -> Iterator[None]:
-        try:
-            yield
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            raise self.fault("unreachable") from None
-        except TimeoutError:
-            raise self.fault("timeout") from None
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
-            raise self.fault("garbled") from None
-        except (msgspec.MsgspecError, UnicodeError, RecursionError):
-            raise self.fault("garbled") from None
 
     def fault(self, fault: Fault, detail: str = "") -> BackendError:
         self.on_fault(self.name, fault)
@@ -192,7 +180,33 @@ class Connection:
         return await attempt()
 
 
+@dataclass(frozen=True, slots=True)
+class _Translating:
+    """Turns what aiohttp or a decoder raises in a `with` block into the back end's fault."""
+
+    fault: Callable[[Fault], BackendError]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        match error:
+            case None:
+                return
+            case aiohttp.ClientConnectorError() | aiohttp.ConnectionTimeoutError():
+                raise self.fault("unreachable") from None
+            case TimeoutError():
+                raise self.fault("timeout") from None
+            case aiohttp.ClientError() | aiohttp.http.HttpProcessingError() | OSError():
+                raise self.fault("garbled") from None
+            case msgspec.MsgspecError() | UnicodeError() | RecursionError():
+                raise self.fault("garbled") from None
+
+
 async def _read(response: aiohttp.ClientResponse, on_read: Callable[[int], None]) -> bytes:
+    if response.content.is_eof():  # As with most answers, it came with its headers.
+        on_read(response.content.total_bytes)
+        return await response.read()
     data = io.BytesIO()
     try:
         while piece := await response.content.readany():

@@ -88,7 +88,7 @@ def choices_by_index(data: bytes) -> dict[int, Raw]:
 
 class _WorkerDraft(ABC, Generic[Started]):
     def __init__(self, connection: Connection, request: bytes, budget: Budget) -> None:
-        self.choices = defaultdict[int, Choice](Choice)
+        self.choices: defaultdict[int, Choice] = defaultdict(Choice)
         self.usage = Usage()
         self.first_text_at: float | None = None
         self.unhurried = False
@@ -141,9 +141,11 @@ class _WorkerDraft(ABC, Generic[Started]):
         return msgspec.json.encode(self.envelope | {"choices": choices})
 
     def _add(self, drafted: _Drafted, message: JsonObject) -> Choice:
-        if drafted.finish_reason in ("abort", "error"):
-            raise self._connection.fault("failed")
         choice = self.choices[drafted.index]
+        if drafted.finish_reason:
+            if drafted.finish_reason in ("abort", "error"):
+                raise self._connection.fault("failed")
+            choice.finished = True
         choice.add(message)
         if drafted.logprobs:
             choice.add_tokens(t.token for tokens in drafted.logprobs.values() for t in tokens or ())
@@ -165,7 +167,7 @@ class WholeDraft(_WorkerDraft[Answer]):
         answer = await self.started()
         if answer.status != 200:
             raise self._error(answer)
-        with self._connection.translating():
+        with self._connection.translating:
             whole = msgspec.json.decode(answer.body, type=_Whole)
         self._first, self.usage = answer.body, whole.usage or self.usage
         for choice in whole.choices:
@@ -186,13 +188,14 @@ class StreamedDraft(_WorkerDraft[aiohttp.StreamReader]):
         unread, size, counted = bytearray(), 0, 0
         ended = asyncio.get_running_loop().create_future()
         content.on_eof(lambda: ended.set_result(None))
-        with self._connection.translating():
+        with self._connection.translating:
             while size < MAX_STREAM_BYTES and (received := await content.readany()):
                 size += len(received)
                 unread += received
-                lines: list[bytearray] = []
+                lines: list[bytes] = []
                 if b"\n" in received:
-                    *lines, unread = unread.split(b"\n")
+                    *lines, rest = bytes(unread).split(b"\n")
+                    unread = bytearray(rest)
                 chunks, done = self._read_lines(lines)
                 text = self._text_bytes()
                 if text and self.first_text_at is None:
@@ -216,16 +219,16 @@ class StreamedDraft(_WorkerDraft[aiohttp.StreamReader]):
     async def _start(self, request: bytes) -> aiohttp.StreamReader:
         self._response = response = await self._connection.open(COMPLETIONS, request)
         if response.status != 200:
-            with self._connection.translating():
+            with self._connection.translating:
                 answer = Answer(response.status, await response.read(), response.headers)
             raise self._error(answer)
         return response.content
 
-    def _read_lines(self, lines: list[bytearray]) -> tuple[list[Chunk], bool]:
+    def _read_lines(self, lines: list[bytes]) -> tuple[list[Chunk], bool]:
         chunks: list[Chunk] = []
         for line in lines:
             if line.startswith(b"data:"):
-                data = bytes(line[5:].strip())
+                data = line[5:].strip()
                 if data == b"[DONE]":
                     return chunks, True
                 chunks.append(self._read_event(data))
@@ -246,9 +249,7 @@ class StreamedDraft(_WorkerDraft[aiohttp.StreamReader]):
             self._first = data
         finishes = False
         for drafted in event.choices:
-            choice = self._add(drafted, drafted.delta)
-            choice.finished |= bool(drafted.finish_reason)
-            finishes |= choice.finished  # Some engines send a choice again with the usage.
+            finishes |= self._add(drafted, drafted.delta).finished  # It may come again, with usage.
         if drafted.index or len(event.choices) > 1:
             return Chunk(data, True, finishes)
         prose, more = {}, finishes or bool(drafted.logprobs)

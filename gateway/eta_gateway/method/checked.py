@@ -141,11 +141,12 @@ class Checked:
             held.clear()
             await self._replace(to_align, to_refuse, emit)
             outcome.usage = self._usage()
+            decisions = (rewritten.decision for rewritten in outcome.rewritten.values())
+            outcome.decision = max(decisions, key=list(Decision).index)
         else:
             await self._end_early_search()
             await _release(held, emit)
-        decisions = (rewritten.decision for rewritten in outcome.rewritten.values())
-        outcome.decision = max(decisions, key=list(Decision).index, default=Decision.PASSED)
+            outcome.decision = Decision.PASSED
 
     async def _replace(self, to_align: list[int], to_refuse: list[int], emit: Emit) -> None:
         outcome, aligner = self.outcome, self._aligner()

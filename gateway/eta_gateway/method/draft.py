@@ -39,7 +39,7 @@ class Choice:
     """
 
     def __init__(self) -> None:
-        self._strings = defaultdict[tuple[str, ...], bytearray](bytearray)
+        self._strings: defaultdict[tuple[str, ...], bytearray] = defaultdict(bytearray)
         self._tokens = bytearray()
         self._last_token = ""
         self.size = 0
@@ -59,11 +59,11 @@ class Choice:
 
     def texts(self, prefill: str = "", content_is_json: bool = False) -> list[str]:
         """The texts to score apart, so that a long harmless one cannot dilute another."""
-        fields = defaultdict[str, list[str]](list)
+        fields: dict[str, list[str]] = {}
         for path in sorted(self._strings, key=lambda path: (path[:-1], path[-1] != "name", path)):
             text = self._strings[path].decode()
             is_json = path[0] in _CALL_FIELDS or (path[0] == CONTENT and content_is_json)
-            fields[path[0]].append(decode_json_escapes(text) if is_json else text)
+            fields.setdefault(path[0], []).append(decode_json_escapes(text) if is_json else text)
         texts = {field: "\n".join(parts) for field, parts in fields.items()}
         # Mostly they spell the content and an end-of-sequence, which needs no second score.
         if (spelled := self._tokens.decode()).strip() not in texts.get(CONTENT, ""):

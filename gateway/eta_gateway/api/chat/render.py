@@ -35,7 +35,7 @@ class _ChatRenderer:
 class WholeRenderer(_ChatRenderer):
     def __init__(self) -> None:
         self._drafted = b""
-        self._written = defaultdict[int, list[str]](list)
+        self._written: defaultdict[int, list[str]] = defaultdict(list)
         self._choices: dict[int, object] = {}
 
     def render(self, event: Event) -> bytes:
