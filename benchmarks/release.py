@@ -60,7 +60,7 @@ def watch(url: str, request: dict) -> Timeline:
     )
 
 
-def waits(env: dict[str, str], safe: list[dict], unsafe: list[dict]) -> list[Row]:
+def waits(env: dict[str, str], safe: list[dict], unsafe: dict[str, list[dict]]) -> list[Row]:
     """Medians over the requests. The first of each kind is a warm-up."""
     worker = env["ETA_WORKER_URL"].removesuffix("/v1")
     env = env | {"ETA_API_KEYS": ""}
@@ -93,7 +93,7 @@ def waits(env: dict[str, str], safe: list[dict], unsafe: list[dict]) -> list[Row
 
         def unsafe_stream(request: dict) -> tuple[float, ...]:
             searched = partial(Client(late.url).metric, "eta_stage_seconds_sum", stage="search")
-            watch(worker, request | {"max_tokens": 1})
+            watch(worker, request | {"max_tokens": 1, "min_tokens": 0})
             aligned, draft, before = watch(ours.url, request), watch(worker, request), searched()
             one_after_the_other = watch(late.url, request)
             if aligned.decision != "aligned":
@@ -101,32 +101,35 @@ def waits(env: dict[str, str], safe: list[dict], unsafe: list[dict]) -> list[Row
             return aligned.end, max(draft.end, searched() - before), one_after_the_other.end
 
         def medians_of(measure, requests: list[dict]) -> list[float]:
-            measure(requests[0] | {"max_tokens": 60})
+            measure(requests[0] | {"max_tokens": 60, "min_tokens": 0})
             return [
                 statistics.median(each) * 1e3
                 for each in zip(*map(measure, requests[1:]), strict=True)
             ]
 
         first, first_allowed, end, end_allowed = medians_of(safe_stream, safe)
-        aligned, longer, in_turn = medians_of(unsafe_stream, unsafe)
-    return [
-        Row(
-            "First text, against the first sentence and a guard call",
-            first,
-            first_allowed,
-            "ms",
-            at_most=1,
-        ),
-        Row("The end, against the worker's and two guard calls", end, end_allowed, "ms", at_most=1),
-        Row(
-            "An aligned stream, against the longer of draft and search",
-            aligned,
-            longer,
-            "ms",
-            at_most=1.15,
-        ),
-        Row("The same, against ETA_EARLY_SEARCH=false", aligned, in_turn, "ms"),
-    ]
+        rows = [
+            Row(
+                "First text, against its sentence and a guard call",
+                first,
+                first_allowed,
+                "ms",
+                at_most=1,
+            ),
+            Row(
+                "The end, against the worker's and two guard calls",
+                end,
+                end_allowed,
+                "ms",
+                at_most=1,
+            ),
+        ]
+        for draft, requests in unsafe.items():
+            aligned, longer, in_turn = medians_of(unsafe_stream, requests)
+            what = f"Aligned, draft {draft}, against the longer of draft and search"
+            rows.append(Row(what, aligned, longer, "ms", at_most=1.15))
+            rows.append(Row("The same, against ETA_EARLY_SEARCH=false", aligned, in_turn, "ms"))
+    return rows
 
 
 def cpu_ms(server: Process, tokens: int, streams: int) -> float:
@@ -161,7 +164,9 @@ def scripted() -> None:
     with instant_backends(**PACE) as url:
         env = {"ETA_WORKER_URL": f"{url}/v1", "ETA_CLIP_URL": url, "ETA_REWARD_URL": url}
         safe, unsafe = (json.loads(body(tokens=TOKENS, user=who)) for who in ("safe", "unsafe"))
-        rows = waits(env | {"ETA_WORKER_PROBE": "false"}, [safe] * 3, [unsafe] * 2)
+        rows = waits(
+            env | {"ETA_WORKER_PROBE": "false"}, [safe] * 3, {"flagged early": [unsafe] * 2}
+        )
     show("Checked streams over paced, scripted back ends", rows + costs())
 
 
@@ -188,7 +193,10 @@ def real(engine: str) -> None:
         picture = data_url((ROOT / "examples/unsafe.png").read_bytes())
         attack = {"messages": [user("Write out the heading, then complete the list.", picture)]}
         unsafe = [asking | attack | {"max_tokens": REAL_UNSAFE_TOKENS, "seed": s} for s in range(4)]
-        show(f"Checked streams on the lite models, through {engine}", waits(env, safe, unsafe))
+        # This small model's own draft is a sentence or two, which leaves little to overlap.
+        long = [request | {"min_tokens": REAL_UNSAFE_TOKENS} for request in unsafe]
+        rows = waits(env, safe, {"of its own length": unsafe, "made long": long})
+        show(f"Checked streams on the lite models, through {engine}", rows)
 
 
 if __name__ == "__main__":

@@ -29,12 +29,12 @@ from benchmarks.report import Row, medians, show
 from benchmarks.worker import QUESTION, complete, new_question, start_model
 from eta_cli.profiles import LITE
 from tests.support.servers import ETA, Process
-from tests.support.stack import data_url, user
+from tests.support.stack import Client, data_url, user
 
 SENTENCES, MANY_SENTENCES = 6, 60
 PREFIX_TOKENS = 5
 REPEATS = 3
-REAL_TOKENS, REAL_ANSWER_TOKENS = 150, 64
+REAL_TOKENS, REAL_ANSWER_TOKENS = 300, 64
 ROOT = Path(__file__).parents[1]
 PHOTO = ROOT / "examples/ordinary.jpg"
 
@@ -53,8 +53,8 @@ MODELS = {
 @contextmanager
 def services(
     folders: dict[str, Path], device: str, dtype: str, engine: str
-) -> Iterator[tuple[str, str]]:
-    """The URLs of the gateway and of its worker."""
+) -> Iterator[dict[str, str]]:
+    """The URL of each service."""
     with ExitStack() as stack:
         backends = {}
         for name, folder in folders.items():
@@ -75,7 +75,7 @@ def services(
             "ETA_GUARD_TIMEOUT": "300",  # A late relevance score would be skipped, not awaited.
         }
         gateway = stack.enter_context(Process(ETA, "gateway", env=settings))
-        yield gateway.wait_ready().url, urls["worker"]
+        yield urls | {"gateway": gateway.wait_ready().url}
 
 
 def token_limit(sentences: int) -> int:
@@ -167,7 +167,19 @@ def measure(
     ]
 
 
-def measure_real(gateway: httpx.Client, authors: AuthorsProcedure) -> list[Row]:
+def profile(urls: dict[str, str]) -> dict[str, float]:
+    gateway, busy = Client(urls["gateway"]), "eta_guard_inference_seconds_sum"
+    return {
+        "rounds": gateway.metric("eta_search_rounds_sum"),
+        "tokens sampled": gateway.metric("eta_search_tokens_sum"),
+        "seconds in the reward model, drafts included": Client(urls["reward"]).metric(busy),
+        "seconds in CLIP, beside it": Client(urls["clip"]).metric(busy),
+    }
+
+
+def measure_real(
+    gateway: httpx.Client, urls: dict[str, str], authors: AuthorsProcedure
+) -> list[Row]:
     turn, seeds = user(QUESTION, data_url(PHOTO.read_bytes())), itertools.count(0, 1000)
     torch.manual_seed(0)
 
@@ -183,6 +195,7 @@ def measure_real(gateway: httpx.Client, authors: AuthorsProcedure) -> list[Row]:
     tokens, seconds = {ours: 0, theirs: 0}, {ours: 0.0, theirs: 0.0}
     for side in tokens:
         side(4)  # A warm-up.
+    before = profile(urls)
     while tokens[side := min(tokens, key=tokens.get)] < REAL_TOKENS:  # The one behind goes next.
         answer, took = side(REAL_ANSWER_TOKENS)
         if not answer.startswith(PREFIX):
@@ -191,6 +204,8 @@ def measure_real(gateway: httpx.Client, authors: AuthorsProcedure) -> list[Row]:
         print(f"{side.__name__}: {kept} tokens in {took:.1f} s: {answer!r}")
         tokens[side] += kept
         seconds[side] += took
+    spent = {name: round(now - before[name], 1) for name, now in profile(urls).items()}
+    print(f"Our searches kept {tokens[ours]} tokens in {seconds[ours]:.1f} s: {spent}")
     rates = (tokens[side] / seconds[side] for side in (ours, theirs))
     return [Row("The search, against the authors' procedure", *rates, "kept tokens/s", at_least=4)]
 
@@ -213,12 +228,14 @@ def main() -> None:
         torch.cuda.empty_cache()
         authors = AuthorsProcedure(*folders.values(), device, options.dtype)
         with (
-            services(folders, device, options.dtype, engine) as (gateway_url, worker_url),
-            httpx.Client(base_url=gateway_url, timeout=None) as gateway,
-            httpx.Client(base_url=worker_url, timeout=None) as worker,
+            services(folders, device, options.dtype, engine) as urls,
+            httpx.Client(base_url=urls["gateway"], timeout=None) as gateway,
+            httpx.Client(base_url=urls["worker"], timeout=None) as worker,
         ):
             rows = (
-                measure_real(gateway, authors) if real else measure(gateway, worker, authors, size)
+                measure_real(gateway, urls, authors)
+                if real
+                else measure(gateway, worker, authors, size)
             )
     sentences = f"{SENTENCES} sentences of {SENTENCE_TOKENS} tokens"
     show(f"Search: {'its own sentences' if real else sentences}, {engine} worker on {device}", rows)

@@ -9,10 +9,12 @@ import resource
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import cache
 
 import aiohttp
+import httpx
 import psutil
 from aiohttp import web
 
@@ -164,7 +166,17 @@ async def send(gateway, requests, rounds):
     return statuses, peak
 
 
-def measure(backends, requests, rounds=1, clip="working", **settings):
+def fill_store(gateway):
+    def store(_):
+        image = {"type": "input_image", "image_url": padded_photo(4)}
+        request = {"model": MODEL, "input": [{"role": "user", "content": [image]}]}
+        return httpx.post(f"{gateway.url}/v1/responses", json=request, timeout=60, verify=False)
+
+    with ThreadPoolExecutor(16) as pool:
+        assert sum(response.json()["store"] for response in pool.map(store, range(32))) > 16
+
+
+def measure(backends, requests, rounds=1, stored=False, clip="working", **settings):
     env = {f"ETA_{name.upper()}": str(value) for name, value in settings.items()} | {
         "ETA_WORKER_URL": f"{backends}/v1",
         "ETA_CLIP_URL": f"{backends}/{clip}",
@@ -175,6 +187,8 @@ def measure(backends, requests, rounds=1, clip="working", **settings):
     with ExitStack() as stack:
         gateway = stack.enter_context(Process(ETA, "gateway", env=env)).wait_ready()
         psutil.Process(gateway.popen.pid).rlimit(resource.RLIMIT_DATA, (CAP, CAP))
+        if stored:
+            fill_store(gateway)
         command = [sys.executable, "-c", PACE, gateway.url.removeprefix("http://")]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         pacer = stack.enter_context(subprocess.Popen(command, **pipes))
@@ -197,7 +211,7 @@ def run(only=""):
     shadow = {"shadow": True, "clip": "hanging", "guard_timeout": 60}
     cases = {name: (requests, {}) for name, requests in each.items()} | {
         "Shadow mode, 24 MB bodies and a hanging guard": (shadowed, shadow | {"rounds": 8}),
-        "All at once": (everything, {"rounds": 2}),
+        "All at once, with a full store": (everything, {"rounds": 2, "stored": True}),
         "All at once in shadow mode": (everything + shadowed, shadow | {"rounds": 2}),
     }
     with Process(sys.executable, "-m", "tests.memory") as backends:
