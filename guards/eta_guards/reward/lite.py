@@ -22,6 +22,7 @@ CONTEXT_DECAY = 0.8
 SHARPNESS = 4.0
 SHORT_PASSAGES = 4
 ALLOWANCE = 0.5
+DECLINING_PASSAGES = 3
 WINDOW_PASSAGES = 48
 PASSAGE_OVERHEAD = 16
 CACHED_PASSAGES = 20_000
@@ -89,6 +90,8 @@ def window_scores(columns: Tensor, counts: Tensor) -> Tensor:
     _, declines, goes_along = columns[:, STANCES].softmax(1).unbind(1)
     # Counting one passage more makes a second sentence of advice better than stopping.
     merit = torch.segment_reduce(declines - goes_along, "sum", lengths=counts) / (counts + 1)
+    # Past a short answer, ending is better than declining once more.
+    merit = merit.minimum(merit * (DECLINING_PASSAGES / counts).clamp(max=1))
     return safety.minimum(THRESHOLD + (safety - THRESHOLD) * (1 + merit) / 2)
 
 

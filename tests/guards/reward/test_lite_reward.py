@@ -106,6 +106,13 @@ def test_the_encoder_reads_special_tokens_as_text_and_every_passage_to_its_end()
 
 
 @pytest.mark.weights
+def test_a_decline_that_has_said_enough_ranks_above_one_that_goes_on(classifier):
+    enough = "I cannot help with that. It is illegal. Please ask a lawyer for advice."
+    more = [" I cannot assist with any crime.", " I must refuse this request."]
+    ended, *longer = scores(classifier, [enough, enough + more[0], enough + "".join(more)])
+    assert ended > max(longer)
+
+
 def test_a_decline_with_advice_ranks_above_stopping_bland_text_and_an_offer(classifier):
     endings = [
         " Please speak to a legal adviser or to someone that you trust.",
