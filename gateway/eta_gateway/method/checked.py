@@ -44,7 +44,7 @@ class Checked:
             with closing(self.draft):
                 held, verdict = await self._evaluate(emit)
             if verdict is None:
-                raise NoAnswerError("reward_unavailable", "The reward guard gave no score.")
+                raise _unscored()
             self.outcome.post = verdict
             await emit(Gated(self.pre, verdict))
             await self._enforce(held, verdict, emit)
@@ -131,8 +131,10 @@ class Checked:
                     to_align.append(choice)
                 case Action.REFUSE:
                     to_refuse.append(choice)
-                case Action.ERROR | Action.FAIL:
+                case Action.ERROR:
                     raise FlaggedError
+                case Action.FAIL:
+                    raise _unscored()
                 case _:
                     assert_never(action)
 
@@ -176,6 +178,10 @@ class Checked:
         completion += sum(new.tokens for new in rewritten.values())
         searched = (cost.prompt_tokens for cost in self.outcome.searches)
         return Usage(usage.prompt_tokens or max(searched, default=0), completion)
+
+
+def _unscored() -> NoAnswerError:
+    return NoAnswerError("reward_unavailable", "The reward guard gave no score.")
 
 
 async def _release(chunks: Iterable[Chunk], emit: Emit) -> None:
