@@ -54,6 +54,7 @@ chaos: .venv/installed ## Send 10,000 requests while the back ends are killed, s
 
 bench: .venv/installed ## Run every benchmark, on an otherwise idle machine
 	for name in overhead scale release decoding first_token worker reward clip search; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in release search; do $(BIN)/python -m benchmarks.$$name --real || exit; done
 
 bench-gpu: .venv/installed ## Time the paper's full-size architectures, with random weights, on an 80 GB GPU
 	for name in reward clip search; do $(BIN)/python -m benchmarks.$$name --size paper || exit; done
