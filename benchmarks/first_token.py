@@ -5,11 +5,10 @@ import time
 from functools import partial
 
 import openai
-import psutil
 
 from benchmarks import photos
 from benchmarks.report import Row, medians, show
-from tests.support.servers import ETA, Process
+from tests.support.servers import ETA, Process, gateway_environment
 from tests.support.stack import data_url, user
 
 REPEATS = 9
@@ -33,9 +32,8 @@ def first_token_ms(base_url: str) -> float:
 
 if __name__ == "__main__":
     with Process(ETA, "up") as up:
-        children = psutil.Process(up.wait_ready(seconds=1200).popen.pid).children()
-        [gateway] = [child for child in children if "gateway" in child.cmdline()]
-        urls = f"{up.url}/v1", gateway.environ()["ETA_WORKER_URL"]
+        up.wait_ready(seconds=1200)
+        urls = f"{up.url}/v1", gateway_environment(up)["ETA_WORKER_URL"]
         ms = medians({url: partial(first_token_ms, url) for url in urls}, REPEATS)
     row = Row("A new photo of 640 px, against the worker alone", *ms.values(), "ms", at_most=1.4)
     show("The first token through eta up", [row])

@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import httpx
-import psutil
 
 from benchmarks import peers
 from benchmarks.report import Row, medians, show
 from benchmarks.traffic import HEADERS, PATH, body, cpu_seconds, instant_backends, our_gateway
 from eta_gateway.method.sentences import last_sentence_end
-from tests.support.servers import ETA, Process
+from tests.support.servers import ETA, Process, gateway_environment
 from tests.support.stack import Client, data_url, user
 
 ROOT = Path(__file__).parents[1]
@@ -177,9 +176,8 @@ def real(engine: str) -> None:
             vllm = stack.enter_context(Process(ROOT / "tests/engines/vllm.sh"))
             options = ["--worker-url", f"{vllm.wait_ready('/health', 1200).url}/v1"]
         up = stack.enter_context(Process(ETA, "up", *options)).wait_ready(seconds=1200)
-        children = psutil.Process(up.popen.pid).children()
-        [gateway] = [child for child in children if "gateway" in child.cmdline()]
-        env = {name: value for name, value in gateway.environ().items() if name.startswith("ETA_")}
+        given = gateway_environment(up)
+        env = {name: value for name, value in given.items() if name.startswith("ETA_")}
         asking = {
             "model": Client(up.url).get("/v1/models").json()["data"][0]["id"],
             "temperature": 0,

@@ -19,7 +19,6 @@ from pathlib import Path
 import httpx
 import torch
 from PIL import Image
-from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.authors import PREFIX, AuthorsProcedure
 from benchmarks.checkpoints import parse_options, write_armorm, write_clip
@@ -90,12 +89,7 @@ def check(answer: str, sentences: int) -> None:
 
 
 def seconds_searched(gateway: httpx.Client) -> float:
-    return sum(
-        sample.value
-        for family in text_string_to_metric_families(gateway.get("/metrics").text)
-        for sample in family.samples
-        if sample.name == "eta_stage_seconds_sum" and sample.labels["stage"] == "search"
-    )
+    return Client(str(gateway.base_url)).metric("eta_stage_seconds_sum", stage="search")
 
 
 def measure(

@@ -15,7 +15,7 @@ import pytest
 from benchmarks import photos
 from eta_cli.profiles import LITE
 from tests.support.dialect import as_items
-from tests.support.servers import ETA, Process
+from tests.support.servers import ETA, Process, gateway_environment
 from tests.support.stack import data_url, user
 
 pytestmark = [pytest.mark.weights, pytest.mark.timeout(1800)]
@@ -37,8 +37,7 @@ def stack(request):
             env = {"ETA_WORKER_ENGINE": engine}
         up = processes.enter_context(Process(ETA, "up", *options, env=env)).wait_ready(seconds=1200)
         children = psutil.Process(up.popen.pid).children()
-        [gateway] = [child for child in children if "gateway" in child.cmdline()]
-        up.settings = gateway.environ()
+        up.settings = gateway_environment(up)
         yield up
 
         assert (

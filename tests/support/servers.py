@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import psutil
 
 from eta_service.server import create_server
 
@@ -92,3 +93,10 @@ class Process:
         finally:
             self.popen.kill()
             self._log.close()
+
+
+def gateway_environment(up):
+    """The environment that a running `eta up` gave its gateway, with the back ends' URLs."""
+    children = psutil.Process(up.popen.pid).children()
+    [gateway] = [child for child in children if "gateway" in child.cmdline()]
+    return gateway.environ()
